@@ -1,0 +1,86 @@
+"""A lowered program: kernels, a flat list of launches, packed constants and one planned arena.
+
+Every runner and the exporter consume this, and none of them needs TVM.
+"""
+
+from dataclasses import dataclass
+from typing import Literal, NamedTuple
+
+from acl_tvm.spec import Array, Spec
+from acl_tvm.targets.description import Target
+
+
+@dataclass(frozen=True)
+class CpuKernel:
+    """A position-independent ELF object that defines one function and calls, at most, memset and memcpy:
+
+        int name(void *const *arguments, void *scratch, int32_t begin, int32_t end);
+
+    A call does tasks [begin, end) out of `tasks`. Any thread may take any range, in any order, given 64-byte
+    aligned scratch of its own. Arguments need no alignment. The result means nothing.
+    """
+
+    name: str  # derived from the code, so equal names are equal kernels
+    code: bytes
+    tasks: int  # 1 where threads would not pay
+    scratch_bytes: int
+    features: frozenset[str]  # the target's features that the code was allowed to use
+
+
+@dataclass(frozen=True)
+class GpuKernel:
+    """OpenCL C 1.2 text that defines one kernel, whose parameters are the launch's arguments in order."""
+
+    name: str  # derived from the code, so equal names are equal kernels
+    code: str
+    global_size: tuple[int, int, int]  # a multiple of local_size
+    local_size: tuple[int, int, int]
+    extensions: frozenset[str]  # that the code needs
+
+
+class Image(NamedTuple):
+    """Marks a tensor that OpenCL holds as a 2-D RGBA image: dense rows, four elements a pixel."""
+
+    width: int
+    height: int
+    dtype: str  # float32 or float16
+
+
+class Constant(NamedTuple):
+    data: Array  # C-contiguous and read-only
+    image: Image | None = None
+
+
+class Temporary(NamedTuple):
+    offset: int  # into the arena: a multiple of 64 on a CPU and of 512 on a GPU; an image lives apart
+    nbytes: int
+    image: Image | None = None
+
+
+class Argument(NamedTuple):
+    space: Literal["input", "output", "constant", "temporary"]
+    position: int  # in the program's tuple for that space
+
+
+@dataclass(frozen=True)
+class Launch:
+    kernel: CpuKernel | GpuKernel
+    arguments: tuple[Argument, ...]  # never an empty tensor
+    label: str  # the operators that it computes
+
+
+@dataclass(frozen=True)
+class Lowered:
+    target: Target
+    threads: int  # the most that a CPU launch uses
+    inputs: tuple[Spec, ...]
+    outputs: tuple[Spec, ...]
+    constants: tuple[Constant, ...]
+    temporaries: tuple[Temporary, ...]
+    arena_bytes: int
+    launches: tuple[Launch, ...]
+
+    @property
+    def kernels(self) -> list[CpuKernel | GpuKernel]:
+        """The distinct kernels, in the order of their first launch."""
+        return list({launch.kernel.name: launch.kernel for launch in self.launches}.values())

@@ -1,0 +1,33 @@
+"""What every way of running a lowered program offers."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+
+from acl_tvm.spec import Array
+
+
+class Runner(ABC):
+    """Runs one lowered program. It is cheap to make, starts on first use, and is safe to share between threads.
+
+    Arrays are C-contiguous, in native byte order and of the program's shapes and types. No output overlaps
+    another array.
+    """
+
+    place: str  # for people: "this machine", "qemu-aarch64 -cpu cortex-a76", "ssh://pi@board"
+    emulated: str | None = None  # what stands in for the target; its times are then not the target's
+
+    @abstractmethod
+    def run(self, inputs: Sequence[Array], outputs: Sequence[Array]) -> None:
+        """Fill the outputs."""
+
+    @abstractmethod
+    def time(self, inputs: Sequence[Array], calls: int, samples: int) -> list[float]:
+        """Return the seconds a call takes, once for each sample of `calls` calls, without transfers."""
+
+    @abstractmethod
+    def time_launches(self, inputs: Sequence[Array], samples: int) -> list[float]:
+        """Return the median seconds of each launch."""
+
+    def try_run(self, inputs: tuple[object, ...], outputs: tuple[object, ...]) -> bool:
+        """Run at once and return True, if these unchecked objects happen to be arrays that `run` takes."""
+        return False

@@ -1,0 +1,178 @@
+"""What a tensor is, without its data: a shape, a type and, for integers, what they stand for."""
+
+import math
+import operator
+from dataclasses import dataclass, replace
+from typing import Any, TypeAlias
+
+import ml_dtypes
+import numpy as np
+from numpy.typing import ArrayLike, DTypeLike, NDArray
+
+from acl_tvm.errors import Error
+
+Array: TypeAlias = NDArray[Any]
+Shape: TypeAlias = tuple[int, ...]
+
+FLOATS = ("float32", "float16", "bfloat16")
+BYTES = ("int8", "uint8")
+INTEGERS = (*BYTES, "int16", "uint16", "int32", "uint32", "int64", "uint64")
+DTYPES = (*FLOATS, *INTEGERS, "bool")
+QUANTIZABLE = (*BYTES, "int16", "uint16", "int32")
+MAX_ELEMENTS = 2**30  # kernels index with int32, and packing pads
+
+
+def dtype_name(dtype: DTypeLike) -> str:
+    """Return the name of a supported type, whatever its spelling or byte order."""
+    try:
+        name = np.dtype(ml_dtypes.bfloat16 if str(dtype) == "bfloat16" else dtype).name
+    except (TypeError, ValueError):
+        name = repr(dtype)
+    if name not in DTYPES:
+        raise Error(f"dtype {name} is not one of {', '.join(DTYPES)}; convert with .astype('float32')")
+    return name
+
+
+@dataclass(frozen=True, init=False)
+class Spec:
+    """A run-time input. With a scale it is quantized: real = scale * (value - zero_point).
+
+    With an `axis`, `scale` is a tuple with one entry for each index of that axis.
+    """
+
+    shape: Shape
+    dtype: str
+    scale: float | tuple[float, ...] | None
+    zero_point: int
+    axis: int | None
+
+    def __init__(
+        self,
+        shape: Any,
+        dtype: DTypeLike = "float32",
+        scale: ArrayLike | None = None,
+        zero_point: ArrayLike = 0,
+        axis: int | None = None,
+    ) -> None:
+        shape, name = _shape(shape), dtype_name(dtype)
+        if scale is None:
+            if np.any(zero_point) or axis is not None:
+                raise Error(f"zero_point={zero_point!r} and axis={axis!r} need a scale")
+            quantization = {"scale": None, "zero_point": 0, "axis": None}
+        elif name not in QUANTIZABLE:
+            raise Error(f"a scale needs one of the types {', '.join(QUANTIZABLE)}, not {name}")
+        else:
+            quantization = _scales(scale, axis, shape) | {"zero_point": _zero_point(zero_point, name)}
+        vars(self).update(shape=shape, dtype=name, **quantization)
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def nbytes(self) -> int:
+        return self.size * np.dtype(self.dtype).itemsize
+
+    @property
+    def quantized(self) -> bool:
+        return self.scale is not None
+
+    def reshaped(self, shape: Shape, axis: int | None = None) -> "Spec":
+        """Return the same kind of values in another shape; `axis` is where per-channel scales now run."""
+        if self.axis is not None and axis is None:
+            raise Error(f"this operator cannot keep the per-channel scales of {self}; dequantize it first")
+        return replace(self, shape=shape, axis=None if self.axis is None else axis)
+
+    def __str__(self) -> str:
+        text = f"{self.dtype}[{', '.join(map(str, self.shape))}]"
+        if self.scale is None:
+            return text
+        scale = f"scales on axis {self.axis}" if isinstance(self.scale, tuple) else f"scale {self.scale:.6g}"
+        return f"{text} ({scale}, zero point {self.zero_point})"
+
+
+class Quantized:
+    """Integers that stand for scale * (values - zero_point), with one scale or one along `axis`."""
+
+    __slots__ = ("spec", "values")
+
+    def __init__(
+        self, values: ArrayLike, scale: ArrayLike, zero_point: ArrayLike = 0, axis: int | None = None
+    ) -> None:
+        if scale is None:
+            raise Error("scale=None: Quantized needs a positive, finite scale")
+        self.values: Array = np.asarray(values)
+        self.spec = Spec(self.values.shape, self.values.dtype, scale, zero_point, axis)
+
+    @classmethod
+    def of(cls, values: Array, spec: Spec) -> "Quantized":
+        """Label values that are known to fit `spec`."""
+        self = cls.__new__(cls)
+        self.values, self.spec = values, spec
+        return self
+
+    @property
+    def scale(self) -> Any:
+        return self.spec.scale if self.spec.axis is None else np.array(self.spec.scale, "float32")
+
+    @property
+    def zero_point(self) -> int:
+        return self.spec.zero_point
+
+    @property
+    def axis(self) -> int | None:
+        return self.spec.axis
+
+    @property
+    def shape(self) -> Shape:
+        return self.spec.shape
+
+    @property
+    def dtype(self) -> np.dtype[Any]:
+        return self.values.dtype
+
+    def __repr__(self) -> str:
+        return f"Quantized({self.values!r}, scale={self.scale}, zero_point={self.zero_point}, axis={self.axis})"
+
+
+def spec_of(data: Array | Quantized) -> Spec:
+    """Describe an array."""
+    return data.spec if isinstance(data, Quantized) else Spec(data.shape, data.dtype)
+
+
+def _shape(shape: Any) -> Shape:
+    try:
+        extents = tuple(map(operator.index, shape if np.iterable(shape) else [shape]))
+    except TypeError:
+        raise Error(f"shape={shape!r} is not a sequence of whole numbers") from None
+    if min(extents, default=0) < 0:
+        raise Error(f"shape={extents} has a negative extent; every extent must be known and 0 or more")
+    if math.prod(max(extent, 1) for extent in extents) > MAX_ELEMENTS:
+        raise Error(f"shape={extents} is past the limit of 2**30 elements in a tensor; split the work")
+    return extents
+
+
+def _scales(scale: ArrayLike, axis: int | None, shape: Shape) -> dict[str, Any]:
+    try:
+        with np.errstate(over="ignore"):
+            scales = np.asarray(scale, "float32").ravel()
+    except (TypeError, ValueError):
+        raise Error(f"scale={scale!r} is not a number or a list of numbers") from None
+    if not (valid := np.isfinite(scales) & (scales > 0)).all():
+        raise Error(f"scale={scales[~valid][0]} must be positive and finite as a float32")
+    if axis is not None and not (isinstance(axis, int | np.integer) and -len(shape) <= axis < len(shape)):
+        raise Error(f"axis={axis!r} is not an axis of shape {shape}")
+    if scales.size == 1:
+        return {"scale": float(scales[0]), "axis": None}
+    if axis is None or scales.size != shape[axis]:
+        raise Error(f"scale has {scales.size} entries; axis={axis} must name an axis of {shape} that long")
+    return {"scale": tuple(scales.tolist()), "axis": int(axis) % len(shape)}
+
+
+def _zero_point(zero_point: ArrayLike, dtype: str) -> int:
+    points, limits = np.unique(np.asarray(zero_point)), np.iinfo(dtype)
+    if points.size != 1 or points.dtype.kind not in "iu":
+        raise Error(f"zero_point={zero_point!r} must be one whole number, shared by all channels")
+    if not limits.min <= int(points[0]) <= limits.max:
+        raise Error(f"zero_point={points[0]} is outside the range of {dtype}, {limits.min} to {limits.max}")
+    return int(points[0])

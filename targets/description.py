@@ -1,0 +1,51 @@
+"""What the schedules, the compiler and the runners know about a machine."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+
+@dataclass(frozen=True)
+class Cpu:
+    """One kind of core."""
+
+    arch: Literal["aarch64", "x86_64"]
+    llvm_cpu: str  # tunes the instruction order; `features` alone says which instructions may appear
+    features: frozenset[str]  # LLVM's names: neon, dotprod, fullfp16, i8mm, bf16, sve, sve2; avx2, fma, ...
+    qemu_cpu: str  # the -cpu of qemu-user, with no more features than these
+    registers: int  # vector registers
+    vector_bytes: int  # of the fixed-width vectors: 16 for NEON
+    l1_bytes: int  # data cache
+    l2_bytes: int  # one core's share
+    vector_pipes: float  # vector multiply-adds begun in a cycle
+    load_pipes: float  # vector loads begun in a cycle
+    issue_width: int  # instructions begun in a cycle
+    fma_latency: int  # cycles from one multiply-add to the next on the same accumulator
+    sve_bytes: int = 0
+
+
+@dataclass(frozen=True)
+class Gpu:
+    """One OpenCL device."""
+
+    family: str  # midgard, bifrost, valhall, adreno or generic
+    extensions: frozenset[str]
+    compute_units: int
+    max_work_group: int
+    max_image: tuple[int, int]  # width and height in pixels; (0, 0) without images
+    tables: Mapping[str, Any] = field(default_factory=dict, hash=False)  # schedule and tile choices
+
+
+@dataclass(frozen=True)
+class Target:
+    """What a program is built for. With a `gpu`, kernels are OpenCL and `cpu` only launches them."""
+
+    name: str
+    summary: str
+    cpu: Cpu
+    cores: int  # the fast ones, which is the default thread count
+    gpu: Gpu | None = None
+
+    @property
+    def backend(self) -> Literal["cpu", "opencl"]:
+        return "opencl" if self.gpu else "cpu"
