@@ -1,0 +1,74 @@
+// The memory of one running CPU program, and the walk over its launches.
+#include "pool.c"
+
+typedef struct {
+  int argument, tensor;
+} acl_port;  // an argument that is an input or an output, and so changes with each run
+
+typedef struct {
+  const acl_program *program;
+  void **arguments;
+  acl_port *ports, *ports_end;
+  char *arena, *scratch;
+  char *scratch_end;  // of thread 0; a launch takes its scratch from the end, where a guard page may stand
+  size_t scratch_stride;
+  acl_pool *pool;  // NULL runs everything on the calling thread
+  int threads;
+  long process;  // that started the pool
+} acl_context;
+
+static void acl_free_context(acl_context *context) {
+  if (!context) return;
+  free(context->arguments), free(context->ports), free(context->arena), free(context->scratch);
+  free(context);
+}
+
+// Returns a context with no pool, or NULL. It keeps the pointers in `constants`.
+static acl_context *acl_new_context(const acl_program *program, void *const *constants, int threads) {
+  acl_context *context = acl_zeros(sizeof *context);
+  if (!context) return NULL;
+  context->program = program;
+  context->threads = program->threaded ? threads : 1;
+  context->arguments = acl_allocate(program->argument_count * sizeof(void *));
+  context->ports = context->ports_end = acl_allocate(program->argument_count * sizeof(acl_port));
+  context->arena = acl_allocate(program->arena_bytes);
+  context->scratch = acl_allocate(program->scratch_bytes * context->threads);
+  if (!context->arguments || !context->ports || !context->arena || !context->scratch)
+    return acl_free_context(context), NULL;
+  context->scratch_stride = program->scratch_bytes;
+  context->scratch_end = context->scratch + program->scratch_bytes;
+  int first_constant = program->inputs + program->outputs, first_temporary = first_constant + program->constants;
+  for (int i = 0; i < program->argument_count; i++) {
+    int tensor = program->arguments[i];
+    if (tensor < first_constant) *context->ports_end++ = (acl_port){i, tensor};
+    else if (tensor < first_temporary) context->arguments[i] = constants[tensor - first_constant];
+    else context->arguments[i] = context->arena + program->tensors[tensor].offset;
+  }
+  return context;
+}
+
+// `io` holds the inputs, then the outputs.
+static inline int acl_begin(acl_context *context, void *const *io) {
+  void **arguments = context->arguments;
+  for (const acl_port *port = context->ports, *end = context->ports_end; port < end; port++)
+    if (!(arguments[port->argument] = io[port->tensor])) return ACL_BAD_ARGUMENT;
+  return ACL_OK;
+}
+
+static inline int acl_start(acl_context *context, const acl_launch *launch) {
+  void *const *arguments = context->arguments + launch->first_argument;
+  char *scratch = context->scratch_end - launch->scratch_bytes;
+  if (launch->tasks > 1 && context->pool) {
+    acl_job job = {launch->function, arguments, scratch, context->scratch_stride, launch->tasks};
+    acl_share(context->pool, job, context->threads);
+  } else {
+    launch->function(arguments, scratch, 0, launch->tasks);
+  }
+  return ACL_OK;
+}
+
+// On a CPU a launch is over when acl_start returns, and its results are in place.
+static inline int acl_wait(acl_context *context) { return (void)context, ACL_OK; }
+static inline int acl_end(acl_context *context, void *const *io) { return (void)context, (void)io, ACL_OK; }
+
+#include "run.c"

@@ -1,0 +1,54 @@
+// The tables that describe a lowered program. acl_tvm/tables.py writes them.
+#ifndef ACL_PROGRAM_H
+#define ACL_PROGRAM_H
+#include <stddef.h>
+
+enum {
+  ACL_OK,
+  ACL_BAD_ARGUMENT,
+  ACL_NO_MEMORY,
+  ACL_NO_THREAD,
+  ACL_NO_OPENCL,
+  ACL_NO_DEVICE,
+  ACL_BUILD_FAILED,
+  ACL_DEVICE_LIMIT,
+  ACL_OPENCL_FAILED,
+  ACL_UNMET = 100,  // plus the position of the requirement that this machine does not meet
+};
+
+typedef int acl_kernel(void *const *arguments, void *scratch, int begin, int end);
+
+typedef struct {
+  size_t bytes;
+  size_t offset;                 // of a temporary in the arena, or of a constant in the weights
+  unsigned width, height, half;  // of an OpenCL image; width is 0 for a plain buffer
+} acl_tensor;
+
+typedef struct {
+  int first_argument, argument_count;
+  acl_kernel *function;  // CPU
+  int tasks;
+  size_t scratch_bytes;  // a multiple of 64
+  const char *name;      // OpenCL
+  size_t global[3], local[3];
+} acl_launch;
+
+// A CPU must have (word & mask) == value, for a word of cpu_features.c. A GPU must have the extension.
+typedef struct {
+  const char *message, *extension;
+  unsigned word, mask, value;
+} acl_requirement;
+
+typedef struct {
+  int inputs, outputs, constants, temporaries;  // `tensors` holds them in this order
+  int launch_count, argument_count, requirement_count;
+  int threaded;  // whether any launch has several tasks
+  size_t weight_bytes, arena_bytes, scratch_bytes;
+  const acl_tensor *tensors;
+  const acl_launch *launches;
+  const int *arguments;  // positions in `tensors`, launch after launch
+  const acl_requirement *requirements;
+  const char *source;  // OpenCL C
+} acl_program;
+
+#endif
