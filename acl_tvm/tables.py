@@ -1,9 +1,9 @@
 """Writes a lowered program as the C tables of runtime/program.h, for the runners and the exporter alike."""
 
 from collections.abc import Iterable, Iterator, Sequence
-from itertools import accumulate
+from itertools import accumulate, repeat
 
-from acl_tvm.lowered import CpuKernel, Image, Launch, Lowered
+from acl_tvm.lowered import CpuKernel, GpuKernel, Image, Launch, Lowered
 from acl_tvm.spec import Array
 
 ALIGNMENT = 64
@@ -40,8 +40,8 @@ def c_string(text: str) -> str:
     return '"' + "".join(escaped).replace("\\012", '\\n"\n"') + '"'
 
 
-def program_table(lowered: Lowered, requirements: Sequence[str] = (), source: str = "") -> str:
-    """Return C that defines `acl_table`, given initializers of acl_requirement and any OpenCL C."""
+def program_table(lowered: Lowered, requirements: Sequence[str] = ()) -> str:
+    """Return C that defines `acl_table`, given initializers of acl_requirement."""
     offsets = constant_offsets(lowered)
     spaces = {
         "input": [_tensor(spec.nbytes) for spec in lowered.inputs],
@@ -56,6 +56,9 @@ def program_table(lowered: Lowered, requirements: Sequence[str] = (), source: st
     arguments = [first_tensor[space] + i for launch in lowered.launches for space, i in launch.arguments]
     first_arguments = accumulate((len(launch.arguments) for launch in lowered.launches), initial=0)
     kernels = cpu_kernels(lowered)
+    sources = [kernel for kernel in lowered.kernels if isinstance(kernel, GpuKernel)]
+    texts = [f"{{{c_string(kernel.name)}, {c_string(kernel.code)}}}" for kernel in sources]
+    positions = {kernel.name: position for position, kernel in enumerate(sources)}
     declarations = "".join(f"acl_kernel {kernel.name};\n" for kernel in kernels)
     return f"""#include "program.h"
 
@@ -69,10 +72,11 @@ static const acl_program acl_table = {{
   .weight_bytes = {offsets[-1]}, .arena_bytes = {lowered.arena_bytes},
   .scratch_bytes = {aligned(max((kernel.scratch_bytes for kernel in kernels), default=0))},
   .tensors = {_array("acl_tensor", (row for rows in spaces.values() for row in rows))},
-  .launches = {_array("acl_launch", map(_launch, lowered.launches, first_arguments))},
+  .launches = {_array("acl_launch", map(_launch, lowered.launches, first_arguments, repeat(positions)))},
   .arguments = {_array("int", map(str, arguments))},
   .requirements = {_array("acl_requirement", requirements)},
-  .source = {c_string(source)},
+  .source_count = {len(sources)},
+  .sources = {_array("acl_source", texts)},
 }};
 """
 
@@ -87,12 +91,12 @@ def _tensor(nbytes: int, offset: int = 0, image: Image | None = None) -> str:
     return f"{{{nbytes}, {offset}, {width}, {height}, {int(dtype == 'float16')}}}"
 
 
-def _launch(launch: Launch, first_argument: int) -> str:
+def _launch(launch: Launch, first_argument: int, sources: dict[str, int]) -> str:
     kernel = launch.kernel
     if isinstance(kernel, CpuKernel):
         fields = f".function = {kernel.name}, .tasks = {kernel.tasks}"
         fields += f", .scratch_bytes = {aligned(kernel.scratch_bytes)}"
     else:
         sizes = [", ".join(map(str, size)) for size in (kernel.global_size, kernel.local_size)]
-        fields = f'.name = "{kernel.name}", .global = {{{sizes[0]}}}, .local = {{{sizes[1]}}}'
+        fields = f".source = {sources[kernel.name]}, .global = {{{sizes[0]}}}, .local = {{{sizes[1]}}}"
     return f"{{.first_argument = {first_argument}, .argument_count = {len(launch.arguments)}, {fields}}}"

@@ -3,9 +3,12 @@
 from acl_tvm import requirements, targets
 from acl_tvm.errors import Error
 from acl_tvm.lowered import Lowered
+from acl_tvm.runners import address
 from acl_tvm.runners.base import Runner
 from acl_tvm.runners.driver import LocalRunner
 from acl_tvm.runners.native import NativeRunner
+from acl_tvm.runners.rpc import RpcRunner
+from acl_tvm.runners.ssh import SshRunner
 
 
 def runner_for(lowered: Lowered, device: str | None = None, guard: bool = False) -> Runner:
@@ -21,4 +24,9 @@ def runner_for(lowered: Lowered, device: str | None = None, guard: bool = False)
         return LocalRunner(lowered, guard, emulate=False) if guard else NativeRunner(lowered)
     if device is None or (device == "qemu" and not lowered.target.gpu):
         return LocalRunner(lowered, guard, emulate=True)
-    raise Error(f"device={device!r} is not ssh://user@host:port or, for a CPU, rpc://host:port or 'qemu'")
+    board = address.parse(device)
+    if board.scheme == "ssh":
+        return SshRunner(lowered, guard, board)
+    if lowered.target.gpu:
+        raise Error(f"device={device!r} runs CPU programs only; for {lowered.target.name} use ssh://user@host")
+    return RpcRunner(lowered, guard, board)

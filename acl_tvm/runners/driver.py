@@ -7,7 +7,7 @@ from abc import abstractmethod
 from collections.abc import Sequence
 from pathlib import Path
 
-from acl_tvm import requirements, tables, toolchain
+from acl_tvm import glibc, tables, toolchain
 from acl_tvm.errors import Error
 from acl_tvm.lowered import Lowered
 from acl_tvm.runners import process
@@ -36,22 +36,23 @@ class DriverRunner(SamplingRunner):
     def sample(self, inputs: Sequence[Array], calls: int, seconds: Array) -> None:
         self._call(inputs, [seconds], calls, len(seconds))
 
+    def link(self, arch: str, objects: list[bytes]) -> bytes:
+        """Return the driver, linked with the program's objects."""
+        if self.lowered.target.gpu:
+            return glibc.link_program(
+                arch, [toolchain.runtime_object(arch, "driver.c", "-DACL_OPENCL"), *objects]
+            )
+        flags = ("-ffreestanding", "-fno-stack-protector")
+        runtime = [toolchain.runtime_object(arch, file, *flags) for file in ("driver.c", "bare.c")]
+        return toolchain.link([*runtime, *objects], "-static")
+
     def driver(self) -> Path:
-        """Return the driver, linked with this program."""
-        arch = self.lowered.target.cpu.arch
-
-        def link(objects: list[bytes]) -> bytes:
-            flags = ("-ffreestanding", "-fno-stack-protector")
-            runtime = [toolchain.runtime_object(arch, file, *flags) for file in ("driver.c", "bare.c")]
-            return toolchain.link([*runtime, *objects], "-static")
-
-        table = tables.program_table(self.lowered, requirements.rows(self.lowered))
-        return linked(self.lowered, table, "driver", link)
+        return linked(self.lowered, self.link)
 
     def _call(self, inputs: Sequence[Array], results: Sequence[Array], calls: int, samples: int) -> None:
         # Guarded programs are small ones under test, where a hang should be found soon.
         silence = process.timeout() * (_EMULATION_SLOWNESS if self.emulated and not self.guard else 1)
-        numbers = (self.lowered.threads, int(self.guard), silence + 5, calls, samples)
+        numbers = (self.lowered.threads, int(self.guard), silence + 2, calls, samples)
         finished = self.execute(list(map(str, numbers)), list(map(tables.raw, inputs)), silence)
         start = finished.output.find(_GREETING)  # a board's login scripts may have printed something first
         reply = memoryview(finished.output)[start + len(_GREETING) if start >= 0 else len(finished.output) :]
@@ -65,7 +66,7 @@ class DriverRunner(SamplingRunner):
             problem = bytes(payload).decode(errors="replace")
         elif kind == b"X":
             problem = f"{self._step(ticks)} {self._fault(*struct.unpack_from('<3q', payload))}"
-        elif finished.status is None:
+        elif finished.status is None or finished.status == -signal.SIGALRM:
             problem = (
                 f"{self._step(ticks)} hung: no answer in {silence} s; raise ACL_TVM_TIMEOUT if it is just slow"
             )

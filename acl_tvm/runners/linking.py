@@ -4,17 +4,18 @@ import ctypes
 from collections.abc import Callable
 from pathlib import Path
 
-from acl_tvm import cache, tables, toolchain
+from acl_tvm import cache, requirements, tables, toolchain
 from acl_tvm.errors import Error
 from acl_tvm.lowered import Lowered
 
 
-def linked(lowered: Lowered, table: str, kind: str, link: Callable[[list[bytes]], bytes]) -> Path:
+def linked(lowered: Lowered, link: Callable[[str, list[bytes]], bytes]) -> Path:
     """Return the file that `link` makes of the program's objects. They define `acl_linked`, its table."""
     arch, kernels = lowered.target.cpu.arch, [kernel.code for kernel in tables.cpu_kernels(lowered)]
+    table = tables.program_table(lowered, requirements.rows(lowered))
     source = f"{table}\nconst acl_program *const acl_linked = &acl_table;\n"
-    key: list[str | bytes] = [kind, toolchain.identity(), arch, source, *kernels]
-    return cache.file(key, lambda: link([toolchain.compile_c(arch, source), *kernels]))
+    key: list[str | bytes] = [link.__qualname__, toolchain.identity(), arch, source, *kernels]
+    return cache.file(key, lambda: link(arch, [toolchain.compile_c(arch, source), *kernels]))
 
 
 def open_library(path: Path) -> ctypes.CDLL:

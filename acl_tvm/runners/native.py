@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from acl_tvm import cache, tables, toolchain
+from acl_tvm import cache, toolchain
 from acl_tvm.errors import Error
 from acl_tvm.lowered import Lowered
 from acl_tvm.runners.linking import linked, open_library
@@ -63,10 +63,7 @@ class _Loaded:
 
     def __init__(self, lowered: Lowered) -> None:
         self.runtime = _runtime(lowered.target.cpu.arch)
-        # Two segments in place of four: a process has a limited number of mappings.
-        flags = ("-shared", "-Bsymbolic", "--no-rosegment", "-znorelro")
-        table = tables.program_table(lowered)
-        library = open_library(linked(lowered, table, "native", lambda code: toolchain.link(code, *flags)))
+        library = open_library(linked(lowered, _link_kernels))
         self.constants = [constant.data for constant in lowered.constants]
         specs = (*lowered.inputs, *lowered.outputs)
         self.binding = _Binding(
@@ -84,8 +81,13 @@ class _Loaded:
             raise Error("out of memory for the program's temporaries; free some, or split the work")
 
     def make_try_run(self) -> Any:
-        make = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.py_object)(("acl_make_try_run", self.runtime))
+        make = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.py_object)(("acl_make_caller", self.runtime))
         return make((ctypes.addressof(self.binding), self))
+
+
+def _link_kernels(arch: str, objects: list[bytes]) -> bytes:
+    # Two segments in place of four: a process has a limited number of mappings.
+    return toolchain.link(objects, "-shared", "-Bsymbolic", "--no-rosegment", "-znorelro")
 
 
 def _release(runtime: ctypes.CDLL, binding: _Binding, library: ctypes.CDLL) -> None:

@@ -6,22 +6,21 @@
 #include <stdarg.h>
 #include <sys/auxv.h>
 
-int main(int argc, char **argv);
+#include "start.h"
+
 long bare_syscall(long number, long a, long b, long c, long d, long e, long f);
 long bare_clone(long flags, void *stack, void *(*function)(void *), void *argument);
 
 #ifdef __aarch64__
 __asm__(
-    ".text\n.globl _start\n"
-    "_start: mov x0, sp\n bl bare_start\n"
+    ".text\n"
     "bare_syscall: mov x8, x0\n mov x0, x1\n mov x1, x2\n mov x2, x3\n mov x3, x4\n mov x4, x5\n mov x5, x6\n"
     " svc 0\n ret\n"
     "bare_clone: mov x9, x2\n mov x10, x3\n mov x8, 220\n svc 0\n cbz x0, 1f\n ret\n"
     "1: mov x0, x10\n blr x9\n");
 #else
 __asm__(
-    ".text\n.globl _start\n"
-    "_start: mov %rsp, %rdi\n call bare_start\n"
+    ".text\n"
     "bare_syscall: mov %rdi, %rax\n mov %rsi, %rdi\n mov %rdx, %rsi\n mov %rcx, %rdx\n mov %r8, %r10\n"
     " mov %r9, %r8\n mov 8(%rsp), %r9\n syscall\n ret\n"
     "bare_clone: mov %rcx, %r9\n mov $56, %eax\n syscall\n test %rax, %rax\n jz 1f\n ret\n"
@@ -30,8 +29,7 @@ __asm__(
 
 static const unsigned long *auxiliary;
 
-// The stack holds argc, then argv, the environment and the auxiliary vector, each ending in a zero.
-__attribute__((used)) void bare_start(unsigned long *stack) {
+void acl_enter(unsigned long *stack) {
   for (auxiliary = stack + stack[0] + 2; *auxiliary++;) continue;
   syscall(SYS_exit_group, main((int)stack[0], (char **)stack + 1));
 }

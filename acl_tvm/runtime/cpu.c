@@ -3,13 +3,13 @@
 #include "cores.c"
 #include "cpu_features.c"
 
-ACL_LOCAL void acl_destroy(acl_context *context) {
+ACL_LOCAL void acl_close(acl_context *context) {
   if (context && context->pool) acl_free_pool(context->pool, context->process == syscall(SYS_getpid));
   acl_free_context(context);
 }
 
 // `weights` holds the constants, and must outlive the context.
-static int acl_create(const acl_program *program, const char *weights, int threads, acl_context **made) {
+static int acl_open(const acl_program *program, const char *weights, int threads, acl_context **made) {
   if (threads < 0 || threads > ACL_MAX_THREADS) return ACL_BAD_ARGUMENT;
   int status = acl_check_features(program);
   if (status) return status;
@@ -25,7 +25,7 @@ static int acl_create(const acl_program *program, const char *weights, int threa
   if (!context) return free(pool), ACL_NO_MEMORY;
   context->pool = pool;
   context->process = syscall(SYS_getpid);
-  if (pool && (status = acl_grow_pool(pool, threads))) return acl_destroy(context), status;
+  if (pool && (status = acl_grow_pool(pool, threads))) return acl_close(context), status;
   *made = context;
   return ACL_OK;
 }

@@ -29,7 +29,7 @@ static void reply(const void *data, size_t bytes) { transfer(SYS_write, 1, data,
 static void check(int status) {
   if (!status) return;
   reply("E", 1);
-  for (const char *text = acl_error(acl_linked, status); *text; text++) reply(text, 1);
+  for (const char *text = acl_message(acl_linked, status); *text; text++) reply(text, 1);
   syscall(SYS_exit_group, 1);
 }
 
@@ -89,7 +89,7 @@ int main(int argc, char **argv) {
   reply(GREETING, sizeof GREETING - 1);
   set_alarm(watchdog_seconds);
   acl_context *context;
-  check(acl_create(program, weights, (int)threads, &context));
+  check(acl_open(program, weights, (int)threads, &context));
 #ifdef ACL_OPENCL
   if (guarded) check(acl_poison(context));
 #else

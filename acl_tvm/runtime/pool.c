@@ -5,7 +5,6 @@
 #include "system.h"
 
 enum {
-  ACL_MAX_THREADS = 1024,
   ACL_SPINS = 1 << 12,  // about 0.1 ms: bridges the gap between launches, and costs an idle machine little
   ACL_FUTEX_WAIT = 128,
   ACL_FUTEX_WAKE = 129,

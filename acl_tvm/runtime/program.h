@@ -29,9 +29,13 @@ typedef struct {
   acl_kernel *function;  // CPU
   int tasks;
   size_t scratch_bytes;  // a multiple of 64
-  const char *name;      // OpenCL
+  int source;            // OpenCL: a position in `sources`
   size_t global[3], local[3];
 } acl_launch;
+
+typedef struct {
+  const char *name, *text;  // of an OpenCL kernel
+} acl_source;
 
 // A CPU must have (word & mask) == value, for a word of cpu_features.c. A GPU must have the extension.
 typedef struct {
@@ -48,7 +52,8 @@ typedef struct {
   const acl_launch *launches;
   const int *arguments;  // positions in `tensors`, launch after launch
   const acl_requirement *requirements;
-  const char *source;  // OpenCL C
+  int source_count;
+  const acl_source *sources;
 } acl_program;
 
 #endif

@@ -132,7 +132,7 @@ static object *try_run(object *state, object *const *arguments, long count) {
 }
 
 // Returns Runner.try_run as a built-in function. `state` is (the binding's address, what must outlive it).
-object *acl_make_try_run(object *state) {
+object *acl_make_caller(object *state) {
   static const method definition = {"try_run", try_run, METH_FASTCALL, NULL};
   return PyCFunction_NewEx(&definition, state, NULL);
 }

@@ -7,7 +7,7 @@ static inline int acl_start_all(acl_context *context) {
   return status;
 }
 
-static inline int acl_run(acl_context *context, void *const *io) {
+static inline int acl_execute(acl_context *context, void *const *io) {
   int status = acl_begin(context, io);
   if (!status) status = acl_start_all(context);
   return status ? status : acl_end(context, io);

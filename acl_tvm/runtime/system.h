@@ -17,6 +17,8 @@
 
 #include "program.h"
 
+enum { ACL_MAX_THREADS = 1024 };
+
 // Each library is one translation unit with no shared symbol, so any number of them link into one program.
 #define ACL_LOCAL static __attribute__((unused))
 
@@ -31,7 +33,7 @@ ACL_LOCAL void *acl_zeros(size_t bytes) {
   return memory ? memset(memory, 0, bytes) : NULL;
 }
 
-ACL_LOCAL const char *acl_error(const acl_program *program, int code) {
+ACL_LOCAL const char *acl_message(const acl_program *program, int code) {
   if (code >= ACL_UNMET && code < ACL_UNMET + program->requirement_count)
     return program->requirements[code - ACL_UNMET].message;
   switch (code) {

@@ -1,0 +1,89 @@
+"""Opens an exported library in this process. It needs no compiler."""
+
+import _ctypes
+import ctypes
+import os
+import platform
+import threading
+import time
+import weakref
+from collections.abc import Sequence
+from pathlib import Path
+from typing import NoReturn
+
+import numpy as np
+
+from acl_tvm import cache
+from acl_tvm.errors import Error
+from acl_tvm.export import manifest
+from acl_tvm.export.folders import as_folder
+from acl_tvm.runners.base import Runner
+from acl_tvm.runners.linking import open_library
+from acl_tvm.spec import Array
+
+
+class Library(Runner):
+    """Runs an export through its C interface, one call at a time."""
+
+    place = "this machine"
+
+    def __init__(self, directory: str | os.PathLike[str], name: str | None = None) -> None:
+        folder = as_folder(directory)
+        self.manifest = about = manifest.read(manifest.find(folder, name))
+        if about.arch != platform.machine():
+            raise Error(
+                f"{folder} was exported for {about.target}, which is {about.arch}, and this machine is "
+                f"{platform.machine()}; load it on the board, or export with target='host'"
+            )
+        shared, notes = f"lib{about.name}.so", f"{about.name}.txt"
+        for file in about.files.keys() - {shared}:  # a board needs only the library, so these may be left out
+            if (folder / file).exists():
+                self._verified(folder, file)
+        self.explanation = (folder / notes).read_text("utf-8").rstrip() if (folder / notes).exists() else ""
+        # A copy named after its content, since dlopen would answer a second export to one path with the first.
+        code = self._verified(folder, shared)
+        self._library = open_library(cache.file(["export", about.files[shared]], lambda: code))
+        self._run, self._context = self._library[f"{about.name}_run"], ctypes.c_void_p()
+        self._turn = threading.Lock()
+        weakref.finalize(self, _close, self._library, about.name, self._context).atexit = False
+        threads = min(about.threads, len(os.sched_getaffinity(0)))
+        self._check(self._library[f"{about.name}_create"](ctypes.byref(self._context), threads))
+
+    def run(self, inputs: Sequence[Array], outputs: Sequence[Array]) -> None:
+        self._repeat([*inputs, *outputs], 1)
+
+    def time(self, inputs: Sequence[Array], calls: int, samples: int) -> list[float]:
+        """These times include the call from Python, and for OpenCL the transfers."""
+        arrays = [*inputs, *(np.empty(spec.shape, spec.dtype) for spec in self.manifest.outputs)]
+        return [self._repeat(arrays, calls) / calls for _ in range(samples + 1)][1:]
+
+    def time_launches(self, inputs: Sequence[Array], samples: int) -> NoReturn:
+        raise Error("an export hides its launches; time them on the program that `build` returns")
+
+    def _repeat(self, arrays: Sequence[Array], calls: int) -> float:
+        pointers = [ctypes.c_void_p(array.ctypes.data) for array in arrays]
+        with self._turn:
+            start = time.perf_counter()
+            for _ in range(calls):
+                self._check(self._run(self._context, *pointers))
+            return time.perf_counter() - start
+
+    def _check(self, status: int) -> None:
+        if status:
+            describe = self._library[f"{self.manifest.name}_error"]
+            describe.restype = ctypes.c_char_p
+            raise Error(f"the export {self.manifest.name} cannot run: {describe(status).decode()}")
+
+    def _verified(self, folder: Path, file: str) -> bytes:
+        try:
+            content = (folder / file).read_bytes()
+        except OSError as error:
+            raise Error(f"cannot read {folder / file}: {error.strerror}; copy or export it again") from None
+        if manifest.digest(content) != self.manifest.files[file]:
+            raise Error(f"{folder / file} is damaged: it differs from its manifest; copy or export it again")
+        return content
+
+
+def _close(library: ctypes.CDLL, name: str, context: ctypes.c_void_p) -> None:
+    library[f"{name}_destroy"](context)
+    _ctypes.dlclose(library._handle)

@@ -1,0 +1,83 @@
+"""The manifest, which describes an export and vouches for its files."""
+
+import hashlib
+import json
+from dataclasses import asdict, dataclass
+from pathlib import Path
+
+from acl_tvm import requirements
+from acl_tvm.errors import Error, one_of
+from acl_tvm.lowered import Lowered
+from acl_tvm.spec import Spec
+
+FORMAT = 1
+SUFFIX = ".manifest.json"
+
+
+@dataclass(frozen=True)
+class Manifest:
+    name: str
+    target: str
+    arch: str
+    backend: str
+    needs: list[str]  # CPU features or OpenCL extensions
+    threads: int
+    inputs: tuple[Spec, ...]
+    outputs: tuple[Spec, ...]
+    files: dict[str, str]  # the SHA-256 of each
+
+
+def digest(content: bytes) -> str:
+    return hashlib.sha256(content).hexdigest()
+
+
+def write(lowered: Lowered, folder: Path, name: str, files: list[Path]) -> None:
+    target = lowered.target
+    manifest = Manifest(
+        name,
+        target.name,
+        target.cpu.arch,
+        target.backend,
+        requirements.cpu_features(lowered) + requirements.extensions(lowered),
+        lowered.threads,
+        lowered.inputs,
+        lowered.outputs,
+        {path.relative_to(folder).as_posix(): digest(path.read_bytes()) for path in files},
+    )
+    fields = {"format_version": FORMAT, **asdict(manifest)}
+    text = json.dumps(fields | {"checksum": _checksum(fields)}, indent=2)
+    (folder / f"{name}{SUFFIX}").write_text(f"{text}\n", "utf-8")
+
+
+def find(folder: Path, name: str | None) -> Path:
+    """Return the path of that export's manifest, or with no name of the only one."""
+    names = sorted(path.name.removesuffix(SUFFIX) for path in folder.glob(f"*{SUFFIX}"))
+    if not names:
+        raise Error(f"{folder} holds no export: it has no manifest, NAME{SUFFIX}")
+    if name is None and len(names) == 1:
+        name = names[0]
+    one_of("name", name, names)
+    return folder / f"{name}{SUFFIX}"
+
+
+def read(path: Path) -> Manifest:
+    """Return a manifest that is whole: a wrong shape in it would send a kernel out of bounds."""
+    try:
+        fields = json.loads(path.read_bytes())
+        version = fields["format_version"]
+        if version != FORMAT:
+            remedy = "is newer: upgrade acl_tvm" if version > FORMAT else "is older: export again"
+            raise Error(f"{path} has format version {version}, and this acl_tvm reads {FORMAT}; it {remedy}")
+        if fields.pop("checksum") != _checksum(fields):
+            raise ValueError("its checksum does not match")
+        del fields["format_version"]
+        specs = {key: tuple(Spec(**spec) for spec in fields[key]) for key in ("inputs", "outputs")}
+        return Manifest(**fields | specs)
+    except OSError as error:
+        raise Error(f"cannot read {path}: {error.strerror}") from None
+    except (ValueError, LookupError, TypeError, RecursionError) as error:
+        raise Error(f"{path} is damaged ({error}); copy or export it again") from None
+
+
+def _checksum(fields: dict[str, object]) -> str:
+    return digest(json.dumps(fields, sort_keys=True).encode())
