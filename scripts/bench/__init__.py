@@ -1,0 +1,1 @@
+"""The benchmarks: instruments, peers, and the suites that `scripts/benchmark.py` runs."""

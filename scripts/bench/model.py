@@ -1,0 +1,86 @@
+"""The Model instrument: what one call costs on one thread of a Neoverse core, for acl_tvm and for ACL 24.11."""
+
+import bisect
+import pickle
+import tempfile
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from acl_tvm import cache
+from acl_tvm.spec import Array, Quantized
+from bench import cycles, tools, trace
+from bench.acl_peer import AclScript
+from bench.trace import Cost
+
+Data = Array | Quantized
+
+
+def ours(program: Any, inputs: Sequence[Data], core: str) -> Cost:
+    """Model a built program, through the C function that it exports."""
+    return run_ours(program, inputs, core)[0]
+
+
+def acl(op: str, inputs: Sequence[Data], core: str, **params: Any) -> Cost:
+    """Model ACL on what is `acl_tvm.<op>(*inputs, **params)`, with all inputs but the first constant."""
+    return run_acl(lambda lib, x: getattr(lib, op)(x, *inputs[1:], **params), inputs[:1], core)[0]
+
+
+def run_ours(program: Any, inputs: Sequence[Data], core: str) -> tuple[Cost, Array]:
+    """Return the cost and the first output of a program."""
+    from acl_tvm.export import export
+
+    lowered = getattr(program, "lowered", program)
+    arrays = [x.values if isinstance(x, Quantized) else x for x in inputs]
+    arrays += [np.zeros(spec.shape, spec.dtype) for spec in lowered.outputs]
+    with tempfile.TemporaryDirectory() as name:
+        folder, files = Path(name), [f"{index}.bin" for index in range(len(arrays))]
+        for file, array in zip(files, arrays, strict=True):
+            array.tofile(folder / file)
+        export(lowered, folder / "export", "model", "")
+        tensors = ",".join(f"t[{index}]" for index in range(len(arrays)))
+        sources = [tools.NATIVE / "call_export.c", "export/libmodel.a", "-Iexport", f"-DTENSORS={tensors}"]
+        tools.run("aarch64-linux-gnu-gcc", "-O1", "-no-pie", "-pthread", *sources, "-o", "call", cwd=folder)
+        cost = trace.measure(core, folder, "./call", *files)
+        labels = {launch.kernel.name: launch.label for launch in lowered.launches}
+        output = arrays[len(inputs)]
+        output = np.fromfile(folder / files[len(inputs)], output.dtype).reshape(output.shape)
+        return _with_functions(cost, folder / "call", labels), output
+
+
+def run_acl(fn: Callable[..., Any], inputs: Sequence[Data], core: str) -> tuple[Cost, Array]:
+    """Return the cost and the output of `fn(library, *inputs)` on ACL. They are kept in the disk cache."""
+    script = AclScript()
+    spec = fn(script, *map(script.input, inputs)).spec
+    text, driver = "\n".join(script.lines), tools.acl_driver()
+
+    def measure() -> bytes:
+        with tempfile.TemporaryDirectory() as name:
+            for number, data in script.data.items():
+                Path(name, f"{number}.bin").write_bytes(data)
+            cost = trace.measure(core, Path(name), driver, text=text)
+            return pickle.dumps((cost, np.fromfile(f"{name}/result.bin", spec.dtype).reshape(spec.shape)))
+
+    method = [Path(source).read_bytes() for source in (cycles.__file__, trace.__file__, tools.trace_plugin())]
+    cost, output = pickle.loads(cache.fetch([*method, driver.name, core, text, *script.data.values()], measure))
+    return cost, output
+
+
+def _with_functions(cost: Cost, program: Path, labels: dict[str, str]) -> Cost:
+    """Name the function of each block; a kernel also gets the operators that it computes."""
+    table = tools.run("aarch64-linux-gnu-nm", "--numeric-sort", "--defined-only", program)
+    symbols = [(int(address, 16), name) for address, _, name in map(str.split, table.splitlines())]
+
+    def function(address: int) -> str:
+        index = bisect.bisect(symbols, (address + 1,))
+        if not 0 < index < len(symbols):
+            return "the C library"
+        name = symbols[index - 1][1]
+        return next((f"{label} ({kernel})" for kernel, label in labels.items() if kernel in name), name)
+
+    return replace(
+        cost, blocks=tuple(block._replace(function=function(block.address)) for block in cost.blocks)
+    )

@@ -1,0 +1,34 @@
+"""What all tests share: the `wide` marker, a cache of their own, and repeatable property tests."""
+
+import os
+import tempfile
+
+import hypothesis
+import pytest
+
+hypothesis.settings.register_profile("quick", derandomize=True, database=None, deadline=None, max_examples=25)
+hypothesis.settings.load_profile("quick")
+
+
+def pytest_addoption(parser):
+    parser.addoption("--wide", action="store_true", help="also run the wider, slower matrix")
+
+
+def pytest_configure(config):
+    # xdist's workers start later, so they inherit the variable and share the cache.
+    if not os.environ.get("ACL_TVM_CACHE_DIR"):
+        folder = tempfile.TemporaryDirectory(prefix="acl-tvm-tests-", ignore_cleanup_errors=True)
+        config.add_cleanup(folder.cleanup)
+        os.environ["ACL_TVM_CACHE_DIR"] = folder.name
+
+
+def pytest_collection_modifyitems(config, items):
+    if not config.getoption("--wide"):
+        config.hook.pytest_deselected(items=[item for item in items if item.get_closest_marker("wide")])
+        items[:] = [item for item in items if not item.get_closest_marker("wide")]
+
+
+@pytest.fixture
+def wide(request):
+    """Whether to widen a test's own set of cases."""
+    return request.config.getoption("--wide")
