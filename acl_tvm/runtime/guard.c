@@ -14,7 +14,10 @@ static int region_count;
 
 static size_t whole_pages(size_t bytes) { return bytes + (-bytes & (getauxval(AT_PAGESZ) - 1)); }
 static char *first_page(region of) { return of.data + of.bytes - whole_pages(of.bytes); }
-static long protect(region of, long access) { return syscall(SYS_mprotect, first_page(of), whole_pages(of.bytes), access); }
+
+static long protect(region of, long access) {
+  return of.bytes ? syscall(SYS_mprotect, first_page(of), whole_pages(of.bytes), access) : 0;
+}
 
 // Returns whether there was memory enough.
 static int guard(acl_context *context, void **io, const char *weights) {
