@@ -1,0 +1,48 @@
+"""Arm Compute Library's operators as TVM definitions with hand-written schedules, for NEON and OpenCL."""
+
+import importlib
+from typing import Any
+
+from acl_tvm.errors import Error
+from acl_tvm.spec import Quantized, Spec
+
+# Loading TVM takes seconds, so everything else is imported when it is first used.
+_HOMES = {
+    "build": "building",
+    "validate": "building",
+    "list_schedules": "building",
+    "Program": "program",
+    "load": "export",
+    "from_onnx": "importers",
+    "from_tflite": "importers",
+    "tune": "tuning",
+}
+__all__ = ["Error", "Quantized", "Spec", "list_targets"]
+
+
+def list_targets() -> list[str]:
+    """Return the names of the built-in targets."""
+    from acl_tvm import targets
+
+    return list(targets.names())
+
+
+def __getattr__(name: str) -> Any:
+    from importlib.util import find_spec
+
+    if name in _HOMES:
+        value = getattr(importlib.import_module(f"{__name__}.{_HOMES[name]}"), name)
+    elif name.startswith("_") or find_spec(f"{__name__}.{name}") or name not in _operators():
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    else:
+        value = _operators()[name]
+    globals()[name] = value
+    return value
+
+
+def __dir__() -> list[str]:
+    return sorted({*__all__, *_HOMES, *_operators()})
+
+
+def _operators() -> dict[str, Any]:
+    return dict(importlib.import_module(f"{__name__}.operators").catalogue())

@@ -83,6 +83,12 @@ class Spec:
             raise Error(f"this operator cannot keep the per-channel scales of {self}; dequantize it first")
         return replace(self, shape=shape, axis=None if self.axis is None else axis)
 
+    def unstored(self, shape: Shape) -> "Spec":
+        """Return a shape with no limit on its size, for a stage that is only ever computed where it is read."""
+        spec = self.reshaped(())
+        vars(spec)["shape"] = shape
+        return spec
+
     def __str__(self) -> str:
         text = f"{self.dtype}[{', '.join(map(str, self.shape))}]"
         if self.scale is None:
@@ -176,3 +182,24 @@ def _zero_point(zero_point: ArrayLike, dtype: str) -> int:
     if not limits.min <= int(points[0]) <= limits.max:
         raise Error(f"zero_point={points[0]} is outside the range of {dtype}, {limits.min} to {limits.max}")
     return int(points[0])
+
+
+def as_array(value: Any, name: str, like: str | None = None) -> Array:
+    """Take an array as it is. Python's numbers and lists have no type, so they take `like` where they fit it."""
+    if isinstance(value, np.ma.MaskedArray):
+        raise Error(f"{name} is a masked array, whose mask would be lost; pass {name}.filled(value)")
+    try:
+        array = np.asarray(value)
+    except (TypeError, ValueError) as error:
+        raise Error(f"{name} is not an array: {error}") from None
+    if array.dtype.kind in "OSU":
+        raise Error(f"{name} is a {type(value).__name__} ({value!r:.60}), not an array of numbers")
+    if type(value) not in (bool, int, float, list, tuple) or (array.dtype.kind == "b" and like is None):
+        return array
+    if like in FLOATS or array.dtype.kind == "f":
+        with np.errstate(over="ignore"):
+            return array.astype(like if like in FLOATS else "float32")
+    dtype = like if like and (like != "bool" or array.dtype.kind == "b") else "int32"
+    if (array.astype(dtype) != array).any():
+        raise Error(f"{name}={value!r:.60} does not fit {dtype}; pass an array of a wider type")
+    return array.astype(dtype)

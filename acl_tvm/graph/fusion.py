@@ -1,0 +1,165 @@
+"""Divide a graph into kernels: decide which stages are stored, and compute the others where they are read."""
+
+import math
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from enum import Enum, auto
+
+from tvm import tirx
+
+from acl_tvm.graph.primitives import Expr
+from acl_tvm.graph.tensor import Read, Tensor, ancestry
+
+
+@dataclass(eq=False)
+class Group:
+    """The stages of one kernel. Only `root` is stored.
+
+    It has at most one of two things. An `anchor` is a reduction or a pattern whose element number i is needed
+    for the root's element number i alone. `rows` hold one value for each row of the root (its last axis), and
+    come in the order in which they can be computed.
+    """
+
+    root: Tensor
+    anchor: Tensor | None = None
+    rows: list[Tensor] = field(default_factory=list)
+    members: list[Tensor] = field(default_factory=list)  # each after those that it reads
+
+
+class Role(Enum):
+    """How the elements of a stage line up with those of its kernel's root."""
+
+    ALIGNED = auto()
+    ROW = auto()
+    LOOSE = auto()
+
+
+@dataclass
+class Use:
+    """One kernel's need of a stage."""
+
+    group: Group
+    role: Role
+    evaluations: float  # how many elements it would compute, were the stage not stored
+
+
+def partition(roots: Sequence[Tensor]) -> dict[Tensor, Group]:
+    """Return a group for each root, and for each stage behind them that is better stored."""
+    wanted = set(roots)
+    order = ancestry(roots, lambda tensor: tensor.inputs if tensor in wanted or not tensor.stored else [])
+    epilogues = _epilogues(order)
+    needs: dict[Tensor, list[Use]] = defaultdict(list)
+    groups: dict[Tensor, Group] = {}
+    for tensor in reversed(order):
+        if tensor.definition is None or (tensor.stored and tensor not in wanted):
+            continue
+        uses = _merged(needs[tensor])
+        if tensor in wanted or not _fuses(tensor, uses, tensor in epilogues):
+            tensor.stored, groups[tensor] = True, Group(tensor)
+            uses = [Use(groups[tensor], Role.ALIGNED, tensor.size)]
+        for use in uses:
+            _admit(tensor, use)
+            for source, role, evaluations in _needs(tensor, use):
+                needs[source].append(Use(use.group, role, evaluations))
+    return groups
+
+
+def _heavy(tensor: Tensor) -> bool:
+    return tensor.pattern is not None or tensor.reduction is not None
+
+
+def _epilogues(order: Sequence[Tensor]) -> set[Tensor]:
+    """Find the stages that follow a heavy one element by element, and so belong in that one's kernel."""
+    found: set[Tensor] = set()
+    for tensor in order:
+        follows = [read.tensor for read in tensor.reads if _aligned(tensor, read)]
+        normalises = any(_per_row(tensor, read) and read.tensor in found for read in tensor.reads)
+        if not tensor.stored and (_heavy(tensor) or (not normalises and found.intersection(follows))):
+            found.add(tensor)
+    return found
+
+
+def _merged(needs: Sequence[Use]) -> list[Use]:
+    """Combine the needs of each kernel. Reads that line up alike share one evaluation."""
+    uses: dict[Group, Use] = {}
+    for need in needs:
+        use = uses.setdefault(need.group, need)
+        if use is not need and (use.role is Role.LOOSE or use.role is not need.role):
+            use.role, use.evaluations = Role.LOOSE, use.evaluations + need.evaluations
+    return list(uses.values())
+
+
+def _fuses(tensor: Tensor, uses: Sequence[Use], epilogue: bool) -> bool:
+    if tensor.free or not tensor.size:
+        return True
+    if len(uses) != 1 or (tensor.constant and not uses[0].group.root.constant):
+        return False
+    group, role = uses[0].group, uses[0].role
+    if role is Role.ROW:
+        return not group.anchor and not tensor.pattern and (tensor.reduction in (None, group.root.shape[-1:]))
+    if _heavy(tensor):
+        return role is Role.ALIGNED and not group.anchor and not group.rows
+    if role is Role.ALIGNED:
+        return not (epilogue and group.rows)
+    return not epilogue and uses[0].evaluations <= tensor.size
+
+
+def _admit(tensor: Tensor, use: Use) -> None:
+    use.group.members.insert(0, tensor)
+    if not tensor.size:
+        return
+    if use.role is Role.ROW and not tensor.free:
+        use.group.rows.insert(0, tensor)
+    elif _heavy(tensor):
+        use.group.anchor = tensor
+
+
+def _needs(tensor: Tensor, use: Use) -> list[tuple[Tensor, Role, float]]:
+    if tensor.pattern:
+        return [(source, Role.LOOSE, math.inf) for source in tensor.inputs]
+    evaluations = use.evaluations * math.prod(tensor.reduction or ())
+    needs = []
+    for read in tensor.reads:
+        role, shape = Role.LOOSE, use.group.root.shape
+        if _aligned(tensor, read):
+            role = use.role if use.role is not Role.ROW or read.tensor.shape == tensor.shape else Role.LOOSE
+        elif use.role is Role.ALIGNED and tensor.shape == shape and _per_row(tensor, read):
+            role = Role.ROW
+        elif use.role is Role.ROW and read.tensor.shape == shape and _along_row(tensor, read):
+            role = Role.ALIGNED
+        needs.append((read.tensor, role, evaluations if role is Role.LOOSE else read.tensor.size))
+    return needs
+
+
+def _same(indices: Sequence[Expr], axes: Sequence[Expr], shape: Sequence[int]) -> bool:
+    return all(
+        index.same_as(axis) or (extent == 1 and isinstance(index, tirx.IntImm))
+        for index, axis, extent in zip(reversed(indices), reversed(axes), reversed(shape), strict=False)
+    )
+
+
+def _aligned(reader: Tensor, read: Read) -> bool:
+    """Whether element number i reads element number i."""
+    if reader.viewed is not None:
+        return True
+    source = read.tensor
+    alike = source.size == reader.size and all(
+        a == b for a, b in zip(reversed(source.shape), reversed(reader.shape), strict=False)
+    )
+    return alike and not _heavy(reader) and _same(read.indices, reader.axes, source.shape)
+
+
+def _per_row(reader: Tensor, read: Read) -> bool:
+    """Whether every element of a row reads that row's one value."""
+    shape = reader.shape
+    if _heavy(reader) or not shape or shape[-1] == 1 or read.tensor.shape != (*shape[:-1], 1):
+        return False
+    return _same(read.indices[:-1], reader.axes[:-1], shape[:-1])
+
+
+def _along_row(reader: Tensor, read: Read) -> bool:
+    """Whether a row's value reduces over exactly that row."""
+    if reader.reduction != read.tensor.shape[-1:]:
+        return False
+    return _same(read.indices, (*reader.axes[:-1], reader.body.axis[0].var), read.tensor.shape)

@@ -1,0 +1,154 @@
+"""Scalar steps that TE lacks and that machines have instructions for.
+
+A primitive's Python body is its meaning. A back end may replace it by an instruction that gives the same bits.
+TE's own float arithmetic is never contracted, and its min and max pass NaN on, so results depend neither on
+the target nor on what was fused.
+"""
+
+from collections.abc import Callable
+from functools import wraps
+from typing import Any, TypeAlias
+
+import numpy as np
+from tvm import tirx
+
+from acl_tvm.spec import FLOATS, Spec
+
+Expr: TypeAlias = Any  # a TVM expression, or a Python number where TVM converts one
+PORTABLE: dict[str, Callable[..., Expr]] = {}
+
+
+def dtype_of(value: Expr) -> str:
+    """Return an expression's element type."""
+    return str(value.ty.dtype).partition("x")[0]
+
+
+def lanes_of(value: Expr) -> int:
+    return int(value.ty.dtype.lanes)
+
+
+def const(value: float, dtype: str) -> Expr:
+    """Return a constant of any type and magnitude."""
+    if dtype.startswith("float"):
+        return tirx.FloatImm(dtype, float(value))
+    return tirx.const(bool(value) if dtype == "bool" else int(value), dtype)
+
+
+def storage(dtype: str) -> str:
+    """Return the type that TE uses for a tensor's elements. TVM would legalise bfloat16 away."""
+    return "uint16" if dtype == "bfloat16" else dtype
+
+
+def primitive(meaning: Callable[..., Expr]) -> Callable[..., Expr]:
+    """Declare a primitive whose operands and result share one type."""
+    PORTABLE[meaning.__name__] = meaning
+
+    @wraps(meaning)
+    def call(*operands: Expr) -> Expr:
+        dtype = next(dtype_of(operand) for operand in operands if hasattr(operand, "ty"))
+        typed = [operand if hasattr(operand, "ty") else const(operand, dtype) for operand in operands]
+        return tirx.call_pure_extern(dtype, meaning.__name__, *typed)
+
+    return call
+
+
+def let(value: Expr, body: Callable[[Expr], Expr]) -> Expr:
+    """Name a value that `body` uses often. TVM walks expressions as trees, so deep sharing is slow."""
+    name = tirx.Var("shared", dtype_of(value))
+    return tirx.Let(name, value, body(name))
+
+
+def clamp(x: Expr, low: float, high: float) -> Expr:
+    return tirx.min(tirx.max(x, const(low, dtype_of(x))), const(high, dtype_of(x)))
+
+
+def saturate(x: Expr, dtype: str) -> Expr:
+    """Convert an integer to another integer type, clamping it to that type's range."""
+    source, limits = np.iinfo(dtype_of(x)), np.iinfo(dtype)
+    if limits.min > source.min:
+        x = tirx.max(x, const(limits.min, dtype_of(x)))
+    if limits.max < source.max:
+        x = tirx.min(x, const(limits.max, dtype_of(x)))
+    return x.astype(dtype)
+
+
+@primitive
+def fma(a: Expr, b: Expr, c: Expr) -> Expr:
+    """a * b + c, rounded once wherever the machine can."""
+    return a * b + c
+
+
+@primitive
+def saturating_add(a: Expr, b: Expr) -> Expr:
+    """Add integers of up to 32 bits, clamping to their range."""
+    wide = "int64" if dtype_of(a).endswith("32") else "int32"
+    return saturate(a.astype(wide) + b.astype(wide), dtype_of(a))
+
+
+@primitive
+def high_multiply(a: Expr, b: Expr) -> Expr:
+    """a * b / 2**31 in int32, halves rounded up: ACL's HM and NEON's sqrdmulh. b is not -2**31."""
+    return ((a.astype("int64") * b.astype("int64") + const(2**30, "int64")) >> const(31, "int64")).astype(
+        "int32"
+    )
+
+
+@primitive
+def rounding_shift(x: Expr, amount: Expr) -> Expr:
+    """x * 2**amount in int32 for an amount from -31 to 0, halves rounded up: NEON's srshl."""
+    return (x >> -amount) + (((x << 1) >> -amount) & 1)
+
+
+@primitive
+def saturating_shift(x: Expr, amount: Expr) -> Expr:
+    """x * 2**amount in int32 for an amount from 0 to 31, clamped: NEON's sqshl."""
+    return saturate(x.astype("int64") << amount.astype("int64"), "int32")
+
+
+def round_to_int(x: Expr) -> Expr:
+    """Round a float32 to int32, halves to even. It saturates, and NaN gives 0: NEON's fcvtns."""
+    return tirx.call_pure_extern("int32", "round_to_int", x)
+
+
+def _round_to_int(x: Expr) -> Expr:
+    inside = tirx.nearbyint(clamp(tirx.Select(tirx.isnan(x), 0.0, x), -(2.0**31), 2.0**31 - 128))
+    return tirx.Select(x >= 2.0**31, 2**31 - 1, inside.astype("int32"))
+
+
+PORTABLE["round_to_int"] = _round_to_int
+
+
+def offset_and_narrow(steps: Expr, zero_point: int, dtype: str) -> Expr:
+    """Add a zero point to int32 steps, and saturate to `dtype`."""
+    if np.dtype(dtype).itemsize == 1:  # through 16 bits, which halves the work and clamps nothing that matters
+        steps = saturate(steps, "int16")
+    return saturate(saturating_add(steps, zero_point) if zero_point else steps, dtype)
+
+
+def decode(spec: Spec, stored: Expr, scale: Expr | None = None) -> Expr:
+    """Return what a stored element stands for: float32 for floats and quantized types, else itself."""
+    if spec.quantized:
+        return (stored.astype("int32") - spec.zero_point).astype("float32") * _scale(spec, scale)
+    if spec.dtype == "bfloat16":
+        return tirx.reinterpret("float32", stored.astype("uint32") << const(16, "uint32"))
+    return stored.astype("float32") if spec.dtype in FLOATS else stored
+
+
+def encode(spec: Spec, real: Expr, scale: Expr | None = None) -> Expr:
+    """Undo `decode`, rounding halves to even. Quantized types saturate."""
+    if spec.quantized:
+        return offset_and_narrow(round_to_int(real / _scale(spec, scale)), spec.zero_point, spec.dtype)
+    if spec.dtype == "bfloat16":
+        return let(real.astype("float32"), _to_bfloat16)
+    return real.astype(spec.dtype)
+
+
+def _scale(spec: Spec, channel_scale: Expr | None) -> Expr:
+    return const(spec.scale, "float32") if isinstance(spec.scale, float) else channel_scale
+
+
+def _to_bfloat16(x: Expr) -> Expr:
+    bits = tirx.reinterpret("int32", x)
+    magnitude = tirx.min(bits & 0x7FFFFFFF, 0x7FC00000)  # so that a NaN cannot carry into the sign
+    rounded = (magnitude + 0x7FFF + ((magnitude >> 16) & 1)) >> 16
+    return (tirx.Select(tirx.isnan(x), 0x7FC0, rounded) | ((bits >> 16) & 0x8000)).astype("uint16")

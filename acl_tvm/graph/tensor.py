@@ -1,0 +1,236 @@
+"""A node of the graph: a run-time input, a constant, or one TE stage over other nodes."""
+
+import math
+from collections.abc import Callable, Iterable, Sequence
+from contextvars import ContextVar
+from dataclasses import dataclass, fields
+from functools import cached_property
+from typing import Any, NamedTuple, NoReturn
+from weakref import WeakValueDictionary
+
+import numpy as np
+import tvm_ffi
+from tvm import ir, te, tirx
+
+from acl_tvm.errors import Error
+from acl_tvm.graph.primitives import Expr, decode, encode, storage
+from acl_tvm.lowered import Image
+from acl_tvm.spec import Array, Quantized, Shape, Spec, spec_of
+
+
+@dataclass(frozen=True, eq=False)
+class Origin:
+    """One call of an operator, which names the stages that it defines."""
+
+    name: str
+
+
+ORIGIN: ContextVar[Origin | None] = ContextVar("origin", default=None)
+_BY_SYMBOL: "WeakValueDictionary[int, Tensor]" = WeakValueDictionary()
+
+
+@dataclass(frozen=True, eq=False)
+class Pattern:
+    """What a stage is, for the schedules of one family; the stage's definition stays its meaning."""
+
+    @property
+    def family(self) -> str:
+        return type(self).__name__.lower()
+
+    @property
+    def tensors(self) -> list["Tensor"]:
+        values = (getattr(self, field.name) for field in fields(self))
+        return [value for value in values if isinstance(value, Tensor)]
+
+
+class Read(NamedTuple):
+    tensor: "Tensor"
+    indices: tuple[Expr, ...]
+
+
+class Tensor:
+    """A value inside `build`. Definitions read it with x(i, j), or with x.real(i, j) for what it stands for.
+
+    A stage's definition reads the placeholders of other stages, so each one is a small TE graph of its own.
+    """
+
+    __array_ufunc__ = None
+
+    def __init__(self, spec: Spec) -> None:
+        self.spec = spec
+        self.symbol = te.placeholder(spec.shape, storage(spec.dtype))
+        self.origin = ORIGIN.get()
+        self.data: Array | None = None  # of a constant
+        self.definition: Any = None  # of a stage: the result of te.compute
+        self.reads: list[Read] = []
+        self.pattern: Pattern | None = None
+        self.viewed: Tensor | None = None  # the tensor whose bytes this one reshapes
+        self.stored = True  # in memory, as opposed to computed where it is read
+        self.constant = False  # known at build time
+        self.image: Image | None = None
+        _BY_SYMBOL[self.symbol.op.__chandle__()] = self
+
+    @property
+    def shape(self) -> Shape:
+        return self.spec.shape
+
+    @property
+    def dtype(self) -> str:
+        return self.spec.dtype
+
+    @property
+    def ndim(self) -> int:
+        return len(self.spec.shape)
+
+    @property
+    def size(self) -> int:
+        return self.spec.size
+
+    def __call__(self, *indices: Expr) -> Expr:
+        return self.symbol(*indices)
+
+    def real(self, *indices: Expr) -> Expr:
+        """Read an element as float32 if it is a float or quantized, and as it is otherwise."""
+        return decode(self.spec, self(*indices), channel_scale(self.spec, indices))
+
+    @cached_property
+    def axes(self) -> tuple[Expr, ...]:
+        return tuple(axis.var for axis in self.definition.op.axis)
+
+    @cached_property
+    def body(self) -> Expr:
+        return self.definition.op.body[self.definition.value_index]
+
+    @cached_property
+    def reduction(self) -> Shape | None:
+        """The extents that a stage reduces over, if it does."""
+        if self.definition is None or not isinstance(self.body, tirx.Reduce):
+            return None
+        return tuple(int(axis.dom.extent) for axis in self.body.axis)
+
+    @cached_property
+    def free(self) -> bool:
+        """Whether the stage only renumbers another tensor's elements, or repeats one number."""
+        if self.definition is None or self.pattern:
+            return False
+        return isinstance(self.body, ir.Constant) or (len(self.reads) == 1 and loaded(self.body) is not None)
+
+    @property
+    def inputs(self) -> list["Tensor"]:
+        return list(
+            dict.fromkeys(self.pattern.tensors if self.pattern else (read.tensor for read in self.reads))
+        )
+
+    def store(self, image: Image | None = None) -> "Tensor":
+        """Give this stage memory and a kernel of its own; a constant one is computed once, at build time."""
+        self.stored, self.image = True, image
+        return self
+
+    def __array__(self, *_: object, **__: object) -> NoReturn:
+        raise Error(f"{self} has no values yet: inside build, apply acl_tvm's operators to it, not NumPy's")
+
+    def __bool__(self) -> NoReturn:
+        raise Error(f"{self} has no values yet, so it cannot decide a Python condition; use acl.select")
+
+    def __repr__(self) -> str:
+        return f"Tensor({self.spec})"
+
+
+def loaded(expr: Expr) -> Read | None:
+    """Return what an expression reads, if it is a read."""
+    if isinstance(expr, ir.Call) and expr.op.name == "te.tensor_load":
+        symbol, *indices = expr.args
+        return Read(_BY_SYMBOL[symbol.op.__chandle__()], tuple(indices))
+    return None
+
+
+def constant(data: Array | Quantized) -> Tensor:
+    """Copy an array into the graph."""
+    tensor = Tensor(spec_of(data))
+    tensor.data = np.array(data.values if isinstance(data, Quantized) else data, tensor.dtype, order="C")
+    tensor.data.flags.writeable, tensor.constant = False, True
+    return tensor
+
+
+_SCALES: ContextVar[dict[Any, Tensor]] = ContextVar("scales")
+
+
+def channel_scale(spec: Spec, indices: Sequence[Expr]) -> Expr | None:
+    """Read an element's scale, where there is one for each channel. Only for use inside a definition."""
+    if spec.axis is None:
+        return None
+    scales = _SCALES.get()  # which keeps the constant alive until the stage holds it
+    if spec.scale not in scales:
+        scales[spec.scale] = constant(np.array(spec.scale, "float32"))
+    return scales[spec.scale](indices[spec.axis])
+
+
+def compute(spec: Spec, formula: Callable[..., Expr], pattern: Pattern | None = None, pick: int = 0) -> Tensor:
+    """Define a stage with te.compute. `formula` gives stored elements; of a tuple reduction, number `pick`."""
+    tensor, scales = Tensor(spec), _SCALES.set({})
+    try:
+        stages = te.compute(spec.shape, lambda *indices: formula(*indices))
+        tensor.definition = stages[pick] if isinstance(stages, tuple) else stages
+        calls: dict[int, Expr] = {}
+        tvm_ffi.structural_walk(tensor.body, (ir.Call, lambda call: calls.update({call.__chandle__(): call})))
+        tensor.reads = [read for call in calls.values() if (read := loaded(call))]
+    finally:
+        _SCALES.reset(scales)
+    if str(tensor.body.ty.dtype) != storage(spec.dtype):
+        raise TypeError(f"a definition of {spec} gives {tensor.body.ty.dtype}")
+    tensor.pattern, tensor.stored = pattern, False
+    tensor.constant = all(source.constant for source in tensor.inputs)
+    return tensor
+
+
+def compute_real(spec: Spec, formula: Callable[..., Expr]) -> Tensor:
+    """Define a stage by the values that it stands for, which are then rounded or quantized to `spec`."""
+    return compute(spec, lambda *indices: encode(spec, formula(*indices), channel_scale(spec, indices)))
+
+
+def view(source: Tensor, spec: Spec | Shape) -> Tensor:
+    """See the same elements in another shape, or under another scale. It costs nothing."""
+    spec = spec if isinstance(spec, Spec) else source.spec.reshaped(spec)
+    if spec == source.spec:
+        return source
+    tensor = compute(spec, lambda *indices: source(*unravel(ravel(indices, spec.shape), source.shape)))
+    tensor.viewed = source
+    return tensor
+
+
+def ravel(indices: Sequence[Expr], shape: Shape) -> Expr:
+    """Return an element's position in C order."""
+    position = 0
+    for index, extent in zip(indices, shape, strict=True):
+        position = position * extent + index
+    return position
+
+
+def unravel(position: Expr, shape: Sequence[int]) -> tuple[Expr, ...]:
+    """Undo `ravel`."""
+    indices = []
+    for axis, extent in enumerate(shape):
+        index = position // max(math.prod(shape[axis + 1 :]), 1)
+        indices.append(0 if extent <= 1 else index % extent if math.prod(shape[:axis]) > 1 else index)
+    return tuple(indices)
+
+
+def broadcast_index(indices: Sequence[Expr], shape: Shape) -> tuple[Expr, ...]:
+    """Return where a tensor of `shape` holds the element that NumPy's broadcasting puts at `indices`."""
+    own = indices[len(indices) - len(shape) :]
+    return tuple(0 if extent == 1 else index for index, extent in zip(own, shape, strict=True))
+
+
+def ancestry(roots: Iterable[Tensor], parents: Callable[[Tensor], Sequence[Tensor]]) -> list[Tensor]:
+    """Return the roots and all that they depend on, each after its parents."""
+    order: dict[Tensor, None] = {}
+    seen: set[Tensor] = set()
+    stack = [(root, False) for root in reversed(list(roots))]
+    while stack:
+        tensor, finished = stack.pop()
+        if finished:
+            order[tensor] = None
+        elif tensor not in seen:
+            seen.add(tensor)
+            stack += [(tensor, True), *((parent, False) for parent in reversed(parents(tensor)))]
+    return list(order)

@@ -1,0 +1,78 @@
+"""Call a user's function on symbolic tensors, to get its graph."""
+
+import inspect
+from collections.abc import Callable, Mapping, Sequence
+from contextvars import ContextVar
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from acl_tvm.errors import Error
+from acl_tvm.graph.tensor import Tensor, ancestry, compute, constant
+from acl_tvm.spec import Quantized, Spec
+
+TRACING: ContextVar[bool] = ContextVar("tracing", default=False)
+
+
+@dataclass(frozen=True)
+class Graph:
+    inputs: Sequence[Tensor]
+    outputs: Sequence[Tensor]  # distinct stages
+    several: bool = False  # the function returned a tuple, even if of one
+
+
+def trace(fn: Callable[..., Any], args: Sequence[Any], options: Mapping[str, Any]) -> Graph:
+    """Each Spec among the arguments, or in a list among them, becomes an input, in order."""
+    inputs: list[Tensor] = []
+
+    def symbolic(argument: Any) -> Any:
+        if isinstance(argument, Spec):
+            inputs.append(Tensor(argument))
+            return inputs[-1]
+        return type(argument)(map(symbolic, argument)) if type(argument) in (list, tuple) else argument
+
+    args, options = symbolic(list(args)), {name: symbolic(value) for name, value in options.items()}
+    check_call(fn, args, options)
+    token = TRACING.set(True)
+    try:
+        result = fn(*args, **options)
+    finally:
+        TRACING.reset(token)
+    several = isinstance(result, tuple | list)
+    outputs: list[Tensor] = []
+    for returned in result if several else [result]:
+        tensor = constant(returned) if isinstance(returned, np.ndarray | Quantized) else returned
+        if not isinstance(tensor, Tensor):
+            raise Error(f"fn returned {returned!r}; it must return an operator's result, or a tuple of them")
+        outputs.append(_copy(tensor) if tensor.definition is None or tensor in outputs else tensor)
+    _settle_constants(inputs, outputs)
+    return Graph(inputs, outputs, several)
+
+
+def check_call(
+    fn: Callable[..., Any], args: Sequence[Any], options: Mapping[str, Any]
+) -> inspect.BoundArguments:
+    if not callable(fn):
+        raise Error(f"fn={fn!r} is not an operator or a function of operators")
+    try:
+        return inspect.signature(fn).bind(*args, **options)
+    except TypeError as error:
+        signature = inspect.signature(fn).parameters
+        raise Error(f"{getattr(fn, '__name__', 'fn')}({', '.join(signature)}): {error}") from None
+
+
+def _copy(tensor: Tensor) -> Tensor:
+    return compute(tensor.spec, tensor)
+
+
+def _settle_constants(inputs: Sequence[Tensor], outputs: Sequence[Tensor]) -> None:
+    """An operator whose result is an output runs on the target, even if all of its operands are constants."""
+    origins = {output.origin for output in outputs if output.constant and output.origin}
+    known, returned = set(inputs), set(outputs)
+    for tensor in ancestry(outputs, lambda tensor: tensor.inputs):
+        if tensor.definition is not None:
+            live = tensor in returned or tensor.origin in origins
+            tensor.constant = not live and all(source.constant for source in tensor.inputs)
+        elif tensor.data is None and tensor not in known:
+            raise Error(f"{tensor} belongs to another build; pass it to this one as a Spec")

@@ -1,0 +1,47 @@
+"""Checks of arguments that many operators share. Each error names the argument and what is accepted."""
+
+import math
+import numbers
+from collections.abc import Sequence
+from typing import Any
+
+from acl_tvm.errors import Error
+from acl_tvm.graph.tensor import Tensor
+from acl_tvm.spec import Shape
+
+
+def check_type(name: str, x: Tensor, dtypes: Sequence[str]) -> None:
+    if x.dtype not in dtypes:
+        raise Error(f"{name} is {x.dtype}, not one of {', '.join(dtypes)}; convert it with .astype or acl.cast")
+
+
+def check_rank(name: str, x: Tensor, rank: int, axes: str) -> None:
+    if x.ndim != rank:
+        raise Error(f"{name} has shape {x.shape}, but must have {rank} axes: {axes}")
+
+
+def number(name: str, value: Any) -> float:
+    """Return a finite real number."""
+    if not isinstance(value, numbers.Real) or not math.isfinite(value):
+        raise Error(f"{name}={value!r} must be a finite number")
+    return float(value)
+
+
+def whole(name: str, value: Any, low: int = 0, high: int = 2**31 - 1) -> int:
+    """Return a whole number from `low` to `high`."""
+    if not isinstance(value, numbers.Integral) or not low <= int(value) <= high:
+        limit = f"{low} or more" if high == 2**31 - 1 and low >= 0 else f"from {low} to {high}"
+        raise Error(f"{name}={value!r} must be a whole number, {limit}")
+    return int(value)
+
+
+def broadcast_shape(**shapes: Shape) -> Shape:
+    """Return the shape that NumPy would broadcast the named ones to."""
+    result = []
+    for axis in range(-max(map(len, shapes.values())), 0):
+        extents = {shape[axis] for shape in shapes.values() if len(shape) >= -axis} - {1}
+        if len(extents) > 1:
+            listed = " and ".join(f"{name} {shape}" for name, shape in shapes.items())
+            raise Error(f"{listed} do not broadcast: axis {axis} must be equal in all, or 1")
+        result.append(extents.pop() if extents else 1)
+    return tuple(result)

@@ -1,0 +1,66 @@
+"""ACL's fixed-point scaling of int32, which gives the same bits on every target."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+from tvm import tirx
+
+from acl_tvm.errors import Error
+from acl_tvm.graph.primitives import (
+    Expr,
+    const,
+    high_multiply,
+    let,
+    offset_and_narrow,
+    rounding_shift,
+    saturating_shift,
+)
+from acl_tvm.graph.tensor import constant
+from acl_tvm.spec import Array
+
+
+def quantize_multiplier(real: Any) -> tuple[Array, Array]:
+    """Return int32 (q, shift) such that a float32 multiplier is q * 2**(-31 - shift), with q from 2**30 up."""
+    real = np.asarray(real, "float32")
+    if not ((real >= 0) & (real < 2**30)).all():
+        raise Error(f"the multiplier {real.max():g} must be from 0 to 2**30; check the scales")
+    fraction, exponent = np.frexp(real.astype("float64"))
+    vanishes = exponent < -31
+    return np.where(vanishes, 0, fraction * 2**31).astype("int32"), np.where(vanishes, 0, -exponent).astype(
+        "int32"
+    )
+
+
+def per_channel(values: Array) -> Callable[[Expr], Expr]:
+    """Return a reader of one value for each channel, which is a plain number if they are all equal."""
+    if len(np.unique(values)) <= 1:
+        return lambda _: const(values.item(0) if values.size else 0, values.dtype.name)
+    return constant(values)
+
+
+class Requantizer:
+    """REQ(x, q, shift) + zero_point, saturated to a type and clamped; q and shift are one, or one a channel."""
+
+    def __init__(self, q: Array, shift: Array, zero_point: int, dtype: str, bounds: tuple[int, int]) -> None:
+        self.zero_point, self.dtype, self.bounds = zero_point, dtype, bounds
+        self.q, self.right = per_channel(q), per_channel(-np.maximum(shift, 0))
+        self.left = per_channel(np.maximum(-shift, 0)) if (shift < 0).any() else None
+        # The shift rounds halves away from zero, where the instruction rounds them up. So negative values are
+        # first lowered by one, unless the clamp hides them anyway or the channel is not shifted.
+        self.lowers = bounds[0] < zero_point and bool((shift > 0).any())
+        self.all_shifted = bool((shift > 0).all())
+
+    def __call__(self, x: Expr, channel: Expr) -> Expr:
+        x = high_multiply(saturating_shift(x, self.left(channel)) if self.left else x, self.q(channel))
+        right = self.right(channel)
+        if self.lowers:
+            x = let(x, lambda x: x + ((x if self.all_shifted else x & right) >> 31))
+        return clamp_to(offset_and_narrow(rounding_shift(x, right), self.zero_point, self.dtype), *self.bounds)
+
+
+def clamp_to(x: Expr, low: int, high: int) -> Expr:
+    """Clamp an integer, leaving out a bound that its type already keeps."""
+    limits = np.iinfo(dtype := str(x.ty.dtype))
+    x = tirx.max(x, const(low, dtype)) if low > limits.min else x
+    return tirx.min(x, const(high, dtype)) if high < limits.max else x

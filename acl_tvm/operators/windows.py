@@ -1,0 +1,95 @@
+"""The window arithmetic that convolution and pooling share, which is that of ONNX and PyTorch."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from tvm import tirx
+
+from acl_tvm.errors import Error, one_of
+from acl_tvm.graph.patterns import Sweep
+from acl_tvm.graph.primitives import Expr
+from acl_tvm.graph.tensor import Tensor, compute
+from acl_tvm.operators.checks import whole
+from acl_tvm.spec import Shape, Spec
+
+
+def per_axis(name: str, value: Any, rank: int, low: int = 1) -> tuple[int, ...]:
+    """Return a number for each spatial axis, from one number or from as many."""
+    values = value if isinstance(value, tuple | list) else [value] * rank
+    if len(values) != rank:
+        raise Error(f"{name}={value!r} must be one number, or {rank} of them")
+    return tuple(whole(name, each, low, 2**30) for each in values)
+
+
+def sweeps(
+    extents: Shape, size: Any, stride: Any, padding: Any, dilation: Any = 1, ceil_mode: bool = False
+) -> list[Sweep]:
+    """Return how a window crosses each axis. `padding` is a number, one or a pair for each axis, or "same"."""
+    rank, result = len(extents), []
+    windows = zip(
+        per_axis("size", size, rank),
+        per_axis("stride", stride, rank),
+        per_axis("dilation", dilation, rank),
+        strict=True,
+    )
+    if isinstance(padding, str):
+        one_of("padding", padding, ["same", "valid"])
+    sides = padding if isinstance(padding, tuple | list) else [0 if padding == "valid" else padding] * rank
+    if len(sides) != rank:
+        raise Error(
+            f"padding={padding!r} must be a number, 'same', or a number or (before, after) for each of {rank} axes"
+        )
+    for extent, (cells, step, gap), side in zip(extents, windows, sides, strict=True):
+        span = gap * (cells - 1) + 1
+        if isinstance(padding, str) and padding == "same":
+            total = max((-(-extent // step) - 1) * step + span - extent, 0)
+            side = total // 2, total - total // 2
+        before, after = per_axis("padding", side, 2, low=0)
+        room = extent + before + after - span
+        if room < 0:
+            raise Error(
+                f"a window of {span} cells does not fit {extent} cells of input and {before + after} of padding"
+            )
+        outputs = (-(-room // step) if ceil_mode else room // step) + 1
+        outputs -= (
+            ceil_mode and (outputs - 1) * step >= extent + before
+        )  # a window must start before the padding
+        result.append(Sweep(cells, step, gap, before, after, outputs))
+    return result
+
+
+def inside(indices: Sequence[Expr], extents: Sequence[int]) -> Expr:
+    """Whether each index lies within its extent."""
+    return tirx.all(
+        *(
+            bound
+            for index, extent in zip(indices, extents, strict=True)
+            for bound in (index >= 0, index < extent)
+        )
+    )
+
+
+def permuted(x: Tensor, axes: Sequence[int]) -> Tensor:
+    """np.transpose(x, axes). It costs nothing until it is read."""
+    axes = list(axes)
+    shape, channel = (
+        tuple(x.shape[axis] for axis in axes),
+        None if x.spec.axis is None else axes.index(x.spec.axis),
+    )
+    spec: Spec = x.spec.reshaped(shape, channel)
+    return (
+        x
+        if axes == sorted(axes)
+        else compute(spec, lambda *at: x(*(at[axes.index(axis)] for axis in range(x.ndim))))
+    )
+
+
+def channels_last(x: Tensor, layout: str) -> Tensor:
+    """See an NHWC or NCHW tensor as NHWC."""
+    one_of("layout", layout, ["NHWC", "NCHW"])
+    return x if layout == "NHWC" else permuted(x, (0, 2, 3, 1))
+
+
+def in_layout(x: Tensor, layout: str) -> Tensor:
+    """Undo `channels_last`."""
+    return x if layout == "NHWC" else permuted(x, (0, 3, 1, 2))

@@ -1,0 +1,74 @@
+"""What a program says about itself."""
+
+import statistics
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+
+from acl_tvm.lowered import CpuKernel, Launch, Lowered
+from acl_tvm.spec import Spec
+
+
+@dataclass(frozen=True)
+class Report:
+    """How one launch came to be."""
+
+    label: str  # the operators that it computes
+    result: Spec
+    schedule: str  # with its knobs, as `build` accepts it
+    reason: str
+    others: Mapping[str, str]  # why each other schedule was passed over
+    notes: Sequence[str]
+    listing: Callable[[], str]
+
+
+@dataclass(frozen=True)
+class Timing:
+    """The seconds that one call took, in each of several samples."""
+
+    samples: Sequence[float]
+    place: str
+    emulated: str | None  # what stood in for the target; the times then say nothing about it
+
+    @property
+    def median(self) -> float:
+        return statistics.median(self.samples)
+
+    @property
+    def best(self) -> float:
+        return min(self.samples)
+
+    def __str__(self) -> str:
+        text = f"{duration(self.median)} a call (median of {len(self.samples)}; best {duration(self.best)}) on {self.place}"
+        return f"{text}. Emulated, so not the target's time: {self.emulated}" if self.emulated else text
+
+
+def duration(seconds: float) -> str:
+    scale, unit = (1, "s") if seconds >= 1 else (1e3, "ms") if seconds >= 1e-3 else (1e6, "us")
+    return f"{seconds * scale:.3g} {unit}"
+
+
+def describe(lowered: Lowered, reports: Sequence[Report]) -> str:
+    """Return the part of `explain` that does not depend on where the program runs."""
+    scratch = max(
+        (kernel.scratch_bytes for kernel in lowered.kernels if isinstance(kernel, CpuKernel)), default=0
+    )
+    constants = sum(constant.data.nbytes for constant in lowered.constants)
+    lines = [
+        f"target: {lowered.target.name} ({lowered.target.summary})",
+        f"inputs: {', '.join(map(str, lowered.inputs)) or 'none'}",
+        f"outputs: {', '.join(map(str, lowered.outputs))}",
+        f"memory: {constants:,} bytes of constants, {lowered.arena_bytes:,} of arena, {scratch:,} of scratch a thread",
+    ]
+    for number, (launch, report) in enumerate(zip(lowered.launches, reports, strict=True), 1):
+        lines.append(f"kernel {number}: {report.label}{' (fused)' * ('+' in report.label)} -> {report.result}")
+        lines.append(f"  schedule {report.schedule} ({report.reason}), {_spread(launch, lowered.threads)}")
+        lines += [f"  {note}" for note in report.notes]
+        lines += [f"  not {name}: {why}" for name, why in report.others.items()]
+    return "\n".join(lines)
+
+
+def _spread(launch: Launch, threads: int) -> str:
+    kernel = launch.kernel
+    if not isinstance(kernel, CpuKernel):
+        return f"{kernel.global_size} work-items in groups of {kernel.local_size}"
+    return f"{kernel.tasks} tasks for {threads} threads" if kernel.tasks > 1 else "on one thread"

@@ -1,0 +1,1 @@
+"""Schedules for NEON, and for any other CPU that LLVM knows."""

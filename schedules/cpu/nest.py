@@ -1,0 +1,136 @@
+"""A loop nest for a CPU: tasks for threads, scratch memory, and LLVM's instructions."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from tvm import ir, tirx
+
+from acl_tvm.graph.primitives import Expr, dtype_of, lanes_of
+from acl_tvm.graph.tensor import Tensor
+from acl_tvm.lowered import CpuKernel
+from acl_tvm.schedules.cpu.llvm import compile_function
+from acl_tvm.schedules.nest import Built, Nest, flat_buffer
+from acl_tvm.schedules.registry import Job
+from acl_tvm.schedules.statements import sequence, vector_type
+from acl_tvm.spec import Spec
+
+LINE_BYTES = 64
+THREAD_CYCLES = 6000  # waking the pool and waiting for it; below twice this, one thread is faster
+GENERIC = {name: f"llvm.{name}" for name in ("fabs", "sqrt", "floor", "ceil", "trunc")} | {
+    "nearbyint": "llvm.roundeven",
+    "round": "llvm.roundeven",
+    "fma": "llvm.fmuladd",
+}
+NEON = {
+    "high_multiply": "sqrdmulh",
+    "rounding_shift": "srshl",
+    "saturating_shift": "sqshl",
+    "round_to_int": "fcvtns",
+}
+
+
+def threads_for(job: Job, cycles: float) -> int:
+    """Return how many threads are worth waking for so much work."""
+    return job.threads if cycles > 2 * THREAD_CYCLES else 1
+
+
+class CpuNest(Nest):
+    def __init__(self, job: Job) -> None:
+        super().__init__(job.target, job.root)
+        self.cpu = job.target.cpu
+        self.features = self.cpu.features - {"sve", "sve2"}  # or LLVM would use SVE of its own accord
+        self.imports: dict[str, None] = {}  # functions in LLVM's own language, for types that TIR lacks
+        self._tasks = 1
+        self._range = tirx.Var("begin", "int32"), tirx.Var("end", "int32")
+        self._scratch: dict[Tensor, tuple[Any, int]] = {}
+        self._scratch_bytes = 0
+
+    def tasks(self, count: int, threads: int) -> Iterator[Expr]:
+        """Loop over pieces of work that threads may share. All of a kernel's work goes inside."""
+        if threads == 1 or count == 1:
+            yield from self.loop(count, name="task")
+            return
+        self._tasks = count
+        begin, end = self._range
+        yield from self.loop(self.let(tirx.min(end, count)), self.let(tirx.max(begin, 0)), "task")
+
+    def scratch(self, spec: Spec) -> Tensor:
+        """Return memory of this thread's own, to `write` and `read`."""
+        tensor = Tensor(spec)
+        self.private.add(tensor)
+        self._scratch[tensor] = flat_buffer(tensor, f"s{len(self._scratch)}"), self._scratch_bytes
+        self._scratch_bytes += -(-spec.nbytes // LINE_BYTES) * LINE_BYTES
+        return tensor
+
+    def buffer(self, tensor: Tensor) -> Any:
+        return self._scratch[tensor][0] if tensor in self._scratch else super().buffer(tensor)
+
+    def bind(self, value: Expr) -> Expr:
+        # TVM's code generator analyses every named value, slowly, and fails on some vectors. It does not look
+        # into memory, which LLVM turns back into registers. Masks have no form in memory, and are cheap to repeat.
+        if lanes_of(value) == 1:
+            return super().bind(value)
+        if dtype_of(value) == "bool":
+            return value
+        cell = tirx.decl_buffer((1,), str(value.ty.dtype), "v", layout=None, scope="local")
+        self.add(tirx.AllocBuffer(cell))
+        self.add(tirx.BufferStore(cell, value, [0]))
+        return tirx.BufferLoad(cell, [0])
+
+    def intrinsic(self, name: str, dtype: str, *operands: Expr) -> Expr:
+        return self.bind(tirx.call_llvm_pure_intrin(dtype, name, *operands))
+
+    def operate(self, kind: type, *operands: Expr) -> Expr:
+        if not dtype_of(operands[0]).startswith("float") or kind not in (tirx.Mul, tirx.Min, tirx.Max):
+            return super().operate(kind, *operands)
+        dtype, (a, b) = str(operands[0].ty.dtype), operands
+        if kind is tirx.Mul:  # TVM lets LLVM contract any product into a sum, which would change the result
+            return self.intrinsic("llvm.arithmetic.fence", dtype, tirx.Mul(a, b))
+        if self.cpu.arch == "aarch64":
+            return self.intrinsic("llvm.maximum" if kind is tirx.Max else "llvm.minimum", dtype, a, b)
+        # x86's max(b, a) gives a if either is NaN, so only a NaN in b needs more.
+        result = self.bind(tirx.Select(tirx.GT(b, a) if kind is tirx.Max else tirx.LT(b, a), b, a))
+        number = b.value if isinstance(b, tirx.Broadcast) else b
+        if isinstance(number, tirx.FloatImm) and number.value == number.value:
+            return result
+        return self.bind(tirx.Select(tirx.EQ(b, b), result, b))
+
+    def instruction(self, name: str, operands: Sequence[Expr]) -> Expr | None:
+        dtype, lanes = dtype_of(operands[0]), lanes_of(operands[0])
+        if name in GENERIC:
+            return self.intrinsic(GENERIC[name], vector_type(dtype, lanes), *operands)
+        if name == "clz":
+            return self.intrinsic("llvm.ctlz", vector_type(dtype, lanes), operands[0], tirx.const(False))
+        if name == "saturating_add":
+            return self.intrinsic(f"llvm.{'su'[dtype[0] == 'u']}add.sat", vector_type(dtype, lanes), *operands)
+        if name in NEON and self.cpu.arch == "aarch64" and lanes > 1:
+            width = min(lanes, 4)
+            pieces = [
+                [self.shuffle([operand], range(first, first + width)) for operand in operands]
+                for first in range(0, lanes, width)
+            ]
+            neon = f"llvm.aarch64.neon.{NEON[name]}"
+            return self.concatenate([self.intrinsic(neon, f"int32x{width}", *piece) for piece in pieces])
+        return None
+
+    def build(self) -> Built:
+        pointers, scratch = tirx.Var("arguments", "handle"), tirx.Var("scratch", "handle")
+        table = tirx.decl_buffer((len(self.arguments),), "uint64", "table", layout=None)
+        places = [(table, pointers)]
+        places += [(buffer, table[position]) for position, buffer in enumerate(self.arguments.values())]
+        places += [(buffer, tirx.handle_add_byte_offset(scratch, at)) for buffer, at in self._scratch.values()]
+        body = sequence([*(_declare(buffer, pointer) for buffer, pointer in places), self.body()])
+        if self.imports:
+            body = tirx.AttrStmt(0, "pragma_import_llvm", ir.StringImm("\n".join(self.imports)), body)
+        function = tirx.PrimFunc([pointers, scratch, *self._range], body)
+        name, code, listing = compile_function(function, self.cpu, self.features)
+        kernel = CpuKernel(name, code, self._tasks, self._scratch_bytes, self.features)
+        return Built(kernel, list(self.arguments), listing)
+
+
+def _declare(buffer: Any, pointer: Expr) -> Any:
+    typed = ir.Call("tirx.reinterpret", [pointer], ret_ty=ir.PointerType(buffer.ty.dtype, "global"))
+    return tirx.DeclBuffer(buffer, data=typed)
+
+
+nest_for = CpuNest

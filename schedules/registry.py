@@ -1,0 +1,198 @@
+"""What a schedule is, and how one is chosen for a kernel."""
+
+import hashlib
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any, TypeAlias, TypeVar
+
+import tvm_ffi
+
+from acl_tvm.errors import Error
+from acl_tvm.graph.fusion import Group
+from acl_tvm.graph.tensor import Tensor
+from acl_tvm.targets.description import Target
+
+Knobs: TypeAlias = Mapping[str, Any]  # whole numbers, booleans and short names
+
+
+class Declined(Exception):  # noqa: N818
+    """A schedule does not take a job. The message says why, or what is missing."""
+
+
+@dataclass(frozen=True, eq=False)
+class Job:
+    """One kernel's worth of stages, and what they are built for."""
+
+    group: Group
+    target: Target
+    threads: int
+    fast_math: bool
+
+    @property
+    def root(self) -> Tensor:
+        return self.group.root
+
+    @property
+    def anchor(self) -> Tensor:
+        assert self.group.anchor is not None
+        return self.group.anchor
+
+    @property
+    def pattern(self) -> Any:
+        return None if self.group.anchor is None else self.group.anchor.pattern
+
+    @property
+    def family(self) -> str:
+        """The pattern's family, or else "rows", "reduction" or "map"."""
+        if self.pattern:
+            return str(self.pattern.family)
+        return "rows" if self.group.rows else "map" if self.group.anchor is None else "reduction"
+
+    @property
+    def label(self) -> str:
+        """The operators that the kernel computes."""
+        origins = dict.fromkeys(member.origin for member in self.group.members if member.origin)
+        return " + ".join(origin.name for origin in origins) or "copy"
+
+    @cached_property
+    def key(self) -> str:
+        """Equal for jobs with the same stages, shapes and types, whatever the weights, in any process."""
+        parts: list[object] = []
+        for member in self.group.members:
+            operands = [(source.shape, source.dtype, source.constant) for source in member.inputs]
+            parts += [member.shape, member.dtype, operands, tvm_ffi.structural_hash(member.body, True)]
+        return hashlib.sha256(repr(parts).encode()).hexdigest()[:24]
+
+
+class Schedule(ABC):
+    """A hand-written way to compute one family of jobs on one back end. Register it with `register`."""
+
+    name: str
+    backend: str  # "cpu" or "opencl"
+    family: str  # a Job.family
+    tolerance = 0.0  # how far it may differ beyond the rounding of plain sums, as a share of the largest output
+
+    @abstractmethod
+    def space(self, job: Job) -> Iterable[Knobs]:
+        """Return every setting of the knobs that is right for the job, or raise Declined."""
+
+    @abstractmethod
+    def cost(self, job: Job, knobs: Knobs) -> float:
+        """Estimate the cycles. The lowest estimate of all schedules is the default; infinity never is."""
+
+    @abstractmethod
+    def emit(self, job: Job, knobs: Knobs, nest: Any) -> None:
+        """Write the kernel into the back end's Nest. Stages that it marks with `store` are computed first."""
+
+    def blocks(self, knobs: Knobs) -> Mapping[str, Sequence[int]]:
+        """Return the block sizes along each named axis (m, n and k for a product), whose edges get tested."""
+        return {}
+
+
+SCHEDULES: list[Schedule] = []
+Kind = TypeVar("Kind", bound=type[Schedule])
+
+
+def register(kind: Kind) -> Kind:
+    """Make a schedule available to `build`, the harness and the tuner. It replaces any of the same name."""
+    unregister(kind)
+    SCHEDULES.append(kind())
+    return kind
+
+
+def unregister(kind: type[Schedule]) -> None:
+    identity = kind.name, kind.backend, kind.family
+    SCHEDULES[:] = [other for other in SCHEDULES if (other.name, other.backend, other.family) != identity]
+
+
+def schedules_for(job: Job) -> list[Schedule]:
+    return [each for each in SCHEDULES if (each.backend, each.family) == (job.target.backend, job.family)]
+
+
+@dataclass(frozen=True)
+class Request:
+    """A schedule's name and some or all of its knobs, written "hybrid" or "hybrid:rows=4,columns=16"."""
+
+    name: str
+    knobs: Knobs = field(default_factory=dict)
+
+    @classmethod
+    def parse(cls, text: str) -> "Request":
+        name, _, settings = text.partition(":")
+        knobs: dict[str, Any] = {}
+        for setting in filter(None, map(str.strip, settings.split(","))):
+            knob, equals, value = map(str.strip, setting.partition("="))
+            if not equals:
+                raise Error(f"schedule={text!r}: write each knob as name=value, as in 'hybrid:rows=4'")
+            knobs[knob] = (
+                int(value) if value.isdecimal() else {"true": True, "false": False}.get(value.lower(), value)
+            )
+        return cls(name.strip(), knobs)
+
+    def __str__(self) -> str:
+        return (
+            self.name
+            + ":" * bool(self.knobs)
+            + ",".join(f"{knob}={value}" for knob, value in self.knobs.items())
+        )
+
+
+@dataclass(frozen=True)
+class Choice:
+    """The schedule that a job gets."""
+
+    schedule: Schedule
+    knobs: Knobs
+    reason: str
+    others: Mapping[str, str]  # why each of the rest was passed over
+
+    def __str__(self) -> str:
+        return str(Request(self.schedule.name, self.knobs))
+
+
+Chooser: TypeAlias = Callable[[Job], Choice]
+
+
+def best_knobs(schedule: Schedule, job: Job, fixed: Knobs) -> tuple[float, Knobs]:
+    """Return a schedule's lowest estimate and its knobs, among the settings that agree with `fixed`."""
+    space = list(schedule.space(job))
+    for knob, value in fixed.items():
+        offered = list(dict.fromkeys(knobs[knob] for knobs in space if knob in knobs))
+        if not offered:
+            raise Declined(f"it has no knob {knob!r}, only {', '.join(space[0]) if space else 'none'}")
+        if value not in offered:
+            raise Declined(f"{knob}={value} is not among {', '.join(map(str, offered))} here")
+        space = [knobs for knobs in space if knobs.get(knob) == value]
+    if not space:
+        raise Declined("no setting of its knobs fits")
+    return min(((schedule.cost(job, knobs), knobs) for knobs in space), key=lambda pair: pair[0])
+
+
+def choose(job: Job, request: Request | None = None, reason: str = "as requested") -> Choice:
+    """Take the requested schedule, or else the one with the lowest estimate."""
+    offers: dict[Schedule, tuple[float, Knobs]] = {}
+    others: dict[str, str] = {}
+    for schedule in schedules_for(job):
+        requested = request is not None and schedule.name == request.name
+        try:
+            offers[schedule] = best_knobs(schedule, job, request.knobs if request and requested else {})
+        except Declined as refusal:
+            if requested:
+                raise Error(
+                    f"schedule '{request}' declines {job.label} on {job.target.name}: {refusal}"
+                ) from None
+            others[schedule.name] = f"declined: {refusal}"
+    if not offers:
+        raise Error(f"no schedule takes {job.label} on {job.target.name}: {others}")
+    chosen = next((schedule for schedule in offers if request and schedule.name == request.name), None)
+    if chosen is None:
+        chosen, reason = min(offers, key=lambda schedule: offers[schedule][0]), "lowest estimate"
+    cost, knobs = offers.pop(chosen)
+    for schedule, (estimate, _) in offers.items():
+        ratio = estimate / max(cost, 1)
+        others[schedule.name] = (
+            f"estimated to take {ratio:.2f}x as long" if 0 < ratio < 1e6 else "not preferred here"
+        )
+    return Choice(chosen, knobs, reason, others)
