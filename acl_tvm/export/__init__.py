@@ -8,7 +8,10 @@ from pathlib import Path
 from acl_tvm import tables
 from acl_tvm.errors import Error
 from acl_tvm.export import folders, libraries, manifest, sources
+from acl_tvm.export.loading import load
 from acl_tvm.lowered import Lowered
+
+__all__ = ["check_name", "export", "load"]
 
 _MAX_WEIGHT_BYTES = 2**31 - 2**26  # code reaches its data by 32-bit offsets
 _KEYWORDS = """auto break case char const continue default do double else enum extern float for goto if inline int
@@ -16,7 +19,9 @@ _KEYWORDS = """auto break case char const continue default do double else enum e
     while"""
 
 
-def export(lowered: Lowered, directory: str | os.PathLike[str], name: str, explanation: str) -> Path:
+def export(
+    lowered: Lowered, directory: str | os.PathLike[str], name: str, explanation: str, several: bool = False
+) -> Path:
     """Write the library, its header and its sources into `directory`, replacing an earlier export of `name`."""
     check_name(name)
     if (nbytes := tables.constant_offsets(lowered)[-1]) > _MAX_WEIGHT_BYTES:
@@ -30,7 +35,11 @@ def export(lowered: Lowered, directory: str | os.PathLike[str], name: str, expla
             (draft / f"{name}.txt").write_text(f"{explanation}\n", "utf-8")
             shared = draft / sources.CMAKE_LISTS
             manifest.write(
-                lowered, draft, name, sorted(p for p in draft.rglob("*") if p.is_file() and p != shared)
+                lowered,
+                draft,
+                name,
+                several,
+                sorted(p for p in draft.rglob("*") if p.is_file() and p != shared),
             )
             _spare_other_files(draft, folder, name)
     except OSError as error:

@@ -24,6 +24,7 @@ class Manifest:
     threads: int
     inputs: tuple[Spec, ...]
     outputs: tuple[Spec, ...]
+    several: bool  # whether Python gets the outputs as a tuple
     files: dict[str, str]  # the SHA-256 of each
 
 
@@ -31,7 +32,7 @@ def digest(content: bytes) -> str:
     return hashlib.sha256(content).hexdigest()
 
 
-def write(lowered: Lowered, folder: Path, name: str, files: list[Path]) -> None:
+def write(lowered: Lowered, folder: Path, name: str, several: bool, files: list[Path]) -> None:
     target = lowered.target
     manifest = Manifest(
         name,
@@ -42,6 +43,7 @@ def write(lowered: Lowered, folder: Path, name: str, files: list[Path]) -> None:
         lowered.threads,
         lowered.inputs,
         lowered.outputs,
+        several or len(lowered.outputs) != 1,
         {path.relative_to(folder).as_posix(): digest(path.read_bytes()) for path in files},
     )
     fields = {"format_version": FORMAT, **asdict(manifest)}

@@ -16,17 +16,26 @@ def runner_for(lowered: Lowered, device: str | None = None, guard: bool = False)
 
     With `guard`, memory that a kernel should not touch is protected, and what it should write starts as 0xFF.
     """
-    if device is None and lowered.target.gpu:
+    check_device(device, lowered.target)
+    if device not in (None, "qemu", "oclgrind"):
+        board = address.parse(device)
+        return (SshRunner if board.scheme == "ssh" else RpcRunner)(lowered, guard, board)
+    if lowered.target.gpu:
         from acl_tvm.runners.opencl import OpenClRunner
 
         return OpenClRunner(lowered, guard=guard)
-    if device is None and requirements.runs_on(lowered, targets.host_cpu()):
-        return LocalRunner(lowered, guard, emulate=False) if guard else NativeRunner(lowered)
-    if device is None or (device == "qemu" and not lowered.target.gpu):
-        return LocalRunner(lowered, guard, emulate=True)
-    board = address.parse(device)
-    if board.scheme == "ssh":
-        return SshRunner(lowered, guard, board)
-    if lowered.target.gpu:
-        raise Error(f"device={device!r} runs CPU programs only; for {lowered.target.name} use ssh://user@host")
-    return RpcRunner(lowered, guard, board)
+    emulate = device == "qemu" or not requirements.runs_on(lowered, targets.host_cpu())
+    return LocalRunner(lowered, guard, emulate) if guard or emulate else NativeRunner(lowered)
+
+
+def check_device(device: object, target: targets.Target) -> None:
+    """Raise unless `device` is a way to run programs for `target`. This connects to nothing."""
+    if device is None:
+        return
+    kind = (
+        device if isinstance(device, str) and device in ("qemu", "oclgrind") else address.parse(device).scheme
+    )
+    if target.gpu and kind in ("qemu", "rpc"):
+        raise Error(f"device={device!r} runs CPU programs only; for {target.name} use ssh://user@host")
+    if kind == "oclgrind" and not target.gpu:
+        raise Error(f"device={device!r} runs OpenCL programs only, and {target.name} is a CPU")

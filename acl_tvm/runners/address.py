@@ -41,6 +41,4 @@ def parse(device: object) -> Address:
         if fits and (port is None or 0 < port < 65536):
             return address
     shown = re.sub(r"(://[^:/]*):.*@", r"\1:PASSWORD@", repr(device))
-    raise Error(
-        f"device={shown} is not ssh://[user@]host[:port] or, for a CPU, rpc://host:port[/key] or 'qemu'"
-    )
+    raise Error(f"device={shown} is not ssh://[user@]host[:port], rpc://host:port[/key], 'qemu' or 'oclgrind'")
