@@ -12,7 +12,7 @@ _HOMES = {
     "validate": "building",
     "list_schedules": "building",
     "Program": "program",
-    "load": "export",
+    "load": "loading",
     "from_onnx": "importers",
     "from_tflite": "importers",
     "tune": "tuning",

@@ -4,12 +4,14 @@ import os
 from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias
 
-from acl_tvm import schedules, targets
+from acl_tvm import records, reuse, schedules, targets
 from acl_tvm.errors import Error
 from acl_tvm.graph.tracing import Graph, trace
+from acl_tvm.lowered import Lowered
 from acl_tvm.lowering import Settings, jobs, lower
 from acl_tvm.program import Program
 from acl_tvm.progress import progress_bar
+from acl_tvm.report import Report
 from acl_tvm.runners import check_device
 from acl_tvm.schedules.registry import (
     SCHEDULES,
@@ -21,6 +23,7 @@ from acl_tvm.schedules.registry import (
     choose,
     schedules_for,
 )
+from acl_tvm.spec import Spec
 from acl_tvm.targets.description import Target
 
 MAX_THREADS = 256
@@ -44,9 +47,27 @@ def build(
     A Spec is a run-time input. An array, passed or closed over, is a constant: it is copied and packed once.
     Other keywords go to `fn`. `schedule` is a name with optional knobs ("hybrid:rows=4"), or a list of them.
     """
-    with progress_bar("compiling kernels") as progress:
-        graph, settings = prepare(fn, args, options, target, schedule, threads, device, fast_math, progress)
-        return Program(*lower(graph, settings), graph.several, device)
+
+    def make() -> tuple[Lowered, list[Report], bool]:
+        with progress_bar("compiling kernels") as progress:
+            graph, settings = prepare(fn, args, options, target, schedule, threads, device, fast_math, progress)
+            return *lower(graph, settings), graph.several
+
+    fingerprint = getattr(fn, "fingerprint", None)  # of a model file
+    if fingerprint and not options and all(isinstance(argument, Spec) for argument in args):
+        machine = targets.load(target)
+        description = (
+            fingerprint,
+            args,
+            machine.name,
+            targets.to_toml(machine),
+            schedule,
+            threads,
+            device,
+            fast_math,
+        )
+        return Program(*reuse.cached(description, make), device)
+    return Program(*make(), device)
 
 
 def validate(
@@ -104,7 +125,8 @@ def prepare(
 
     def chooser(job: Job) -> Choice:
         named = (requests[each.name] for each in schedules_for(job) if each.name in requests)
-        return choose(job, next(named, None))
+        request = next(named, None)
+        return (None if request else records.tuned_choice(job, device)) or choose(job, request)
 
     graph = trace(fn, args or getattr(fn, "specs", ()), options)
     settings = Settings(machine, threads or machine.cores, bool(fast_math), chooser, progress)

@@ -6,10 +6,11 @@ from typing import Any
 import numpy as np
 from numpy import empty
 
+from acl_tvm.draws import random_array
 from acl_tvm.errors import Error
 from acl_tvm.report import Timing
 from acl_tvm.runners.base import Runner
-from acl_tvm.spec import FLOATS, Array, Quantized, Spec, as_array
+from acl_tvm.spec import Array, Quantized, Spec, as_array
 
 SAMPLE_SECONDS = 0.02
 
@@ -63,14 +64,7 @@ class Executable:
     def random_inputs(self, seed: int = 0) -> list[Array]:
         """Return inputs of the right shapes and types: floats in [-1, 1], all 8-bit values, small integers."""
         generator = np.random.default_rng(seed)
-
-        def draw(spec: Spec) -> Array:
-            if spec.dtype in FLOATS:
-                return np.asarray(generator.uniform(-1, 1, spec.shape), spec.dtype)
-            high = 2 if spec.dtype == "bool" else 256
-            return np.asarray(generator.integers(0, high, spec.shape)).astype(spec.dtype)
-
-        return list(map(draw, self.inputs))
+        return [random_array(spec, generator) for spec in self.inputs]
 
     def _timing_inputs(self, inputs: Sequence[Any]) -> list[Array]:
         if not inputs:

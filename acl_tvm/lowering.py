@@ -2,7 +2,7 @@
 
 import hashlib
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import numpy as np
@@ -73,8 +73,10 @@ def _job(group: Group, settings: Settings) -> Job:
 
 def _schedule(group: Group, settings: Settings) -> _Step:
     job = _job(group, settings)
-    nest = schedules.backend(settings.target.backend)(job)
+    nest_for = schedules.backend(settings.target.backend)
     choice = settings.chooser(job)
+    job = replace(job, threads=choice.threads) if choice.threads else job
+    nest = nest_for(job)
     choice.schedule.emit(job, choice.knobs, nest)
     built = nest.build()
     notes = tuple(dict.fromkeys(nest.notes))

@@ -10,12 +10,12 @@ QUIET_SECONDS = 1.5
 
 
 @contextmanager
-def progress_bar(description: str) -> Iterator[Callable[[int, int], None]]:
-    """Yield a function of (done, total). Quick work shows nothing."""
+def progress_bar(description: str) -> Iterator[Callable[..., None]]:
+    """Yield a function of (done, total, status). Quick work shows nothing."""
     start = time.monotonic()
     bar: Any = None
 
-    def update(done: int, total: int) -> None:
+    def update(done: int, total: int, status: str = "") -> None:
         nonlocal bar
         if bar is None and time.monotonic() - start > QUIET_SECONDS and sys.stderr and sys.stderr.isatty():
             from rich.console import Console
@@ -24,7 +24,7 @@ def progress_bar(description: str) -> Iterator[Callable[[int, int], None]]:
             bar = stack.enter_context(Progress(console=Console(stderr=True), transient=True))
             bar.add_task(description)
         if bar is not None:
-            bar.update(bar.task_ids[0], completed=done, total=total)
+            bar.update(bar.task_ids[0], completed=done, total=total, description=f"{description} {status}")
 
     with ExitStack() as stack:
         yield update

@@ -86,6 +86,10 @@ class Schedule(ABC):
     def emit(self, job: Job, knobs: Knobs, nest: Any) -> None:
         """Write the kernel into the back end's Nest. Stages that it marks with `store` are computed first."""
 
+    def shortlist(self, job: Job, fixed: Knobs) -> Iterable[Knobs]:
+        """Return the settings worth estimating that agree with `fixed`. A large space can be pruned here."""
+        return matching(self.space(job), fixed)
+
     def blocks(self, knobs: Knobs) -> Mapping[str, Sequence[int]]:
         """Return the block sizes along each named axis (m, n and k for a product), whose edges get tested."""
         return {}
@@ -147,6 +151,7 @@ class Choice:
     knobs: Knobs
     reason: str
     others: Mapping[str, str]  # why each of the rest was passed over
+    threads: int | None = None  # fewer than the job may use, if tuning found that faster
 
     def __str__(self) -> str:
         return str(Request(self.schedule.name, self.knobs))
@@ -155,19 +160,27 @@ class Choice:
 Chooser: TypeAlias = Callable[[Job], Choice]
 
 
-def best_knobs(schedule: Schedule, job: Job, fixed: Knobs) -> tuple[float, Knobs]:
-    """Return a schedule's lowest estimate and its knobs, among the settings that agree with `fixed`."""
-    space = list(schedule.space(job))
+def matching(space: Iterable[Knobs], fixed: Knobs) -> list[Knobs]:
+    """Return the settings that agree with `fixed`, or raise Declined with the values that would."""
+    space = list(space)
     for knob, value in fixed.items():
         offered = list(dict.fromkeys(knobs[knob] for knobs in space if knob in knobs))
-        if not offered:
-            raise Declined(f"it has no knob {knob!r}, only {', '.join(space[0]) if space else 'none'}")
-        if value not in offered:
+        if space and not offered:
+            raise Declined(f"it has no knob {knob!r}, only {', '.join(space[0]) or 'none'}")
+        if space and value not in offered:
             raise Declined(f"{knob}={value} is not among {', '.join(map(str, offered))} here")
         space = [knobs for knobs in space if knobs.get(knob) == value]
     if not space:
         raise Declined("no setting of its knobs fits")
-    return min(((schedule.cost(job, knobs), knobs) for knobs in space), key=lambda pair: pair[0])
+    return space
+
+
+def best_knobs(schedule: Schedule, job: Job, fixed: Knobs) -> tuple[float, Knobs]:
+    """Return a schedule's lowest estimate and its knobs, among the settings that agree with `fixed`."""
+    return min(
+        ((schedule.cost(job, knobs), knobs) for knobs in schedule.shortlist(job, fixed)),
+        key=lambda pair: pair[0],
+    )
 
 
 def choose(job: Job, request: Request | None = None, reason: str = "as requested") -> Choice:

@@ -130,6 +130,12 @@ class Statements:
             if arm:
                 yield None
 
+    def assuming(self, fact: Expr) -> Iterator[None]:
+        """Yield once, with the analyzer told something that the loops ensure but their ranges do not show."""
+        with self.block() as body, self.analyzer.constraint_scope(self.simplify(fact)):
+            yield None
+        self._blocks[-1] += body
+
     def decide(self, condition: Expr) -> bool | None:
         """Return a condition's value if it is the same wherever this point is reached."""
         if isinstance(condition, bool):

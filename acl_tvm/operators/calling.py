@@ -3,7 +3,7 @@
 import inspect
 from collections.abc import Callable, Hashable
 from functools import lru_cache, wraps
-from typing import Any
+from typing import Annotated, Any, TypeAlias
 
 import numpy as np
 from numpy import ndarray
@@ -15,6 +15,7 @@ from acl_tvm.graph.tracing import TRACING, check_call
 from acl_tvm.program import Program
 from acl_tvm.spec import Quantized, Spec, as_array, dtype_name, spec_of
 
+Indices: TypeAlias = Annotated[Tensor, "own type"]  # as a list, it does not take the other operands' type
 KEPT_PROGRAMS = 128  # for each operator
 SIMPLE = (type(None), bool, int, float, str)
 OPERATORS: dict[str, Callable[..., Any]] = {}
@@ -28,6 +29,7 @@ def operator(definition: Callable[..., Any]) -> Callable[..., Any]:
         name: "Sequence" in annotation for name, annotation in annotations.items() if "Tensor" in annotation
     }
     optional = {name for name in operands if "None" in annotations[name]}
+    own_type = {name for name in operands if "own type" in annotations[name]}
     slots = {*operands, *(position for position, name in enumerate(annotations) if name in operands)}
     recent: tuple[Any, ...] = (0, None, None, None)
 
@@ -36,10 +38,11 @@ def operator(definition: Callable[..., Any]) -> Callable[..., Any]:
         call = check_call(definition, args, options)
         given = {name: call.arguments[name] for name in operands if name in call.arguments}
         groups = {name: _members(name, value) if operands[name] else [value] for name, value in given.items()}
-        like = next((_real_type(x) for group in groups.values() for x in group if hasattr(x, "dtype")), None)
+        typed = [x for name in groups if name not in own_type for x in groups[name] if hasattr(x, "dtype")]
+        like = min(map(_real_type, typed), key="bool".__eq__, default=None)
         for name, group in groups.items():
             if given[name] is not None or name not in optional:
-                taken = [take(_operand(name, value, like)) for value in group]
+                taken = [take(_operand(name, value, None if name in own_type else like)) for value in group]
                 call.arguments[name] = taken if operands[name] else taken[0]
         return call
 

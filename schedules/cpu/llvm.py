@@ -16,13 +16,7 @@ from acl_tvm.targets.description import Cpu
 
 # LLVM's name for a core implies features, so each one that vector code could use is switched on or off.
 OPTIONAL = {"aarch64": ("dotprod", "fullfp16", "fp16fml", "i8mm", "bf16", "sve", "sve2"), "x86_64": ()}
-OPTIONS = [  # a schedule has already chosen what to unroll and vectorise
-    "-unroll-max-count:uint=1",
-    "-unroll-full-max-count:uint=1",
-    "-unroll-peel-max-count:uint=0",
-    "-force-vector-width:uint=1",
-    "-force-vector-interleave:uint=1",
-]
+OPTIONS = ["-unroll-threshold-aggressive:uint=0"]  # a schedule has already chosen what to unroll
 _LLVM = threading.Lock()  # those options are global while a module is compiled
 
 
@@ -40,7 +34,7 @@ def compile_function(function: Any, cpu: Cpu, features: frozenset[str]) -> Compi
         "mtriple": f"{cpu.arch}-linux-gnu",
         "mcpu": cpu.llvm_cpu,
         "mattr": [*switches, *(f"+{name}" for name in sorted(features))],
-        "cl-opt": OPTIONS,
+        "cl-opt": OPTIONS + [f"-aarch64-sve-vector-bits-min:uint={8 * cpu.sve_bytes}"] * ("sve" in features),
     }
     text = tvm.ir.save_json(function)
     name = "acl_" + hashlib.sha256((text + json.dumps(target)).encode()).hexdigest()[:20]

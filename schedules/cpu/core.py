@@ -1,0 +1,237 @@
+"""The one GEMM loop nest: tasks, blocks of K, panels of the rhs, tiles of rows, and the micro-kernel."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from functools import partial
+from typing import NamedTuple
+
+from tvm import tirx
+
+from acl_tvm.graph.primitives import Expr
+from acl_tvm.graph.tensor import unravel
+from acl_tvm.schedules.cpu import operands
+from acl_tvm.schedules.cpu.nest import CpuNest
+from acl_tvm.schedules.cpu.packing import pack_along_k, pack_along_p, panels
+from acl_tvm.schedules.cpu.plan import Plan, ceil_div
+from acl_tvm.schedules.cpu.tile import Tile
+from acl_tvm.schedules.cpu.units import converted
+from acl_tvm.schedules.evaluation import Lanes
+from acl_tvm.schedules.offsets import offsets
+from acl_tvm.schedules.probe import stride
+from acl_tvm.schedules.registry import Job
+from acl_tvm.schedules.statements import as_index
+from acl_tvm.spec import Spec
+
+UNROLLED_MULTIPLIES = 256  # a shorter K has no loop
+
+
+class Block(NamedTuple):
+    """Where in the loop nest a tile is."""
+
+    z: Expr
+    row_block: Expr
+    first_run: Expr
+    first_k: Expr  # of the block, within its runs
+    last: Expr  # whether the block ends its runs
+
+
+class Rows(NamedTuple):
+    slot: Expr  # the tile's number within its block
+    line: Expr
+    first: Expr
+    count: int
+
+
+@dataclass
+class Core:
+    """Writes a product's kernel. A subclass may take the lhs from elsewhere, through `begin` and `elements`."""
+
+    job: Job
+    plan: Plan
+    nest: CpuNest
+
+    def __post_init__(self) -> None:
+        plan, unit, product = self.plan, self.plan.unit, self.job.pattern
+        self.lhs = converted(product.lhs, unit.lhs)
+        self.rhs = converted(product.rhs, unit.rhs, centred=True)
+        self.bias, self.row_terms = offsets(product, self.lhs.spec.zero_point, self.rhs.spec.zero_point)
+        if plan.rhs == "packed":
+            self.rhs = panels(self.rhs, plan.columns, unit.depth, plan.problem.runs)
+        elif plan.rhs == "narrow":
+            self.rhs = converted(panels(product.rhs, plan.columns, unit.depth, plan.problem.runs), unit.rhs)
+        self.height = ceil_div(plan.rows, unit.steps) * unit.steps if plan.lhs == "transposed" else plan.rows
+        if plan.lhs != "in_place":
+            steps = ceil_div(plan.block_depth, unit.depth)
+            shape = (
+                (steps, self.height * unit.depth)
+                if plan.lhs == "transposed"
+                else (plan.rows, steps * unit.depth + 16)
+            )
+            self.strip = self.nest.scratch(Spec((plan.block_tiles, plan.block_runs, *shape), unit.lhs))
+        if plan.depth_blocks > 1:
+            area = ceil_div(plan.rows, unit.rows) * unit.rows * plan.columns
+            self.sums = self.nest.scratch(Spec((plan.block_panels * plan.block_tiles, area), unit.sums))
+
+    def emit(self) -> None:
+        nest, plan, problem = self.nest, self.plan, self.plan.problem
+        pieces = ceil_div(problem.depth, plan.block_depth)
+        # GemmNative's window: blocks of M (batches included) go fastest, then blocks of N, then multis.
+        for task in nest.tasks(plan.tasks, plan.threads):
+            z, column_block, row_block = map(
+                nest.let, unravel(task, (problem.multis, plan.column_blocks, plan.row_blocks))
+            )
+            self.begin(z, row_block)
+            for index in nest.loop(plan.depth_blocks, name="block"):
+                piece = nest.let(index % pieces)
+                block = Block(
+                    z,
+                    row_block,
+                    nest.let(index // pieces * plan.block_runs),
+                    piece * plan.block_depth,
+                    piece >= pieces - 1,
+                )
+                if plan.lhs != "in_place":
+                    for rows in self.row_tiles(row_block):
+                        self.pack(block, rows)
+                for panel, n, columns in self.tiles(
+                    column_block, plan.block_panels, problem.columns, plan.columns
+                ):
+                    for rows in self.row_tiles(row_block):
+                        self.tile(index, block, rows, panel, n, columns)
+
+    def begin(self, z: Expr, row_block: Expr) -> None:
+        """Prepare what `elements` needs for a block of rows."""
+
+    def elements(self, block: Block, rows: Rows, run: Expr) -> operands.Elements:
+        """Return the reader of a tile's rows of the lhs, in the unit's type."""
+        return lambda p, k, lanes: self.nest.read(self.lhs, (block.z, rows.first + p, k), lanes)
+
+    def tiles(self, block: Expr, count: int, extent: int, size: int) -> Iterator[tuple[Expr, Expr, int]]:
+        """Loop over a block of `count` tiles along an axis. Yields (number in the block, start, size)."""
+        nest, first, whole = self.nest, block * count, extent // size
+        for slot in nest.loop(tirx.min(as_index(count), whole - first)):
+            for _ in nest.assuming(first + slot < whole):
+                yield slot, (first + slot) * size, size
+        if extent % size:
+            for _ in nest.when(as_index(block) >= whole // count):
+                yield whole % count, whole * size, extent % size
+
+    def row_tiles(self, row_block: Expr) -> Iterator[Rows]:
+        plan, problem = self.plan, self.plan.problem
+        if problem.lines == 1:
+            for slot, first, count in self.tiles(row_block, plan.block_rows, problem.length, plan.rows):
+                yield Rows(slot, 0, first, count)
+            return
+        each = ceil_div(problem.length, plan.rows)
+        for number, line, _ in self.tiles(row_block, plan.block_rows, problem.lines, 1):
+            for slot, first, count in self.tiles(0, each, problem.length, plan.rows):
+                yield Rows(number * each + slot, line, first, count)
+
+    def chunks(self, block: Block, size: int, unrolled: bool = False) -> Iterator[tuple[Expr, int]]:
+        """Loop over the block's part of a run, `size` values at a time. Yields (k within the block, count)."""
+        nest, depth, each = self.nest, self.plan.problem.depth, self.plan.block_depth
+        final = depth - (ceil_div(depth, each) - 1) * each
+        if each == depth and unrolled:
+            yield 0, depth
+            return
+        for turn in nest.loop(
+            nest.let(tirx.Select(block.last, as_index(final // size), as_index(each // size))), name="k"
+        ):
+            yield turn * size, size
+        if final % size:
+            for _ in nest.when(block.last):
+                yield final - final % size, final % size
+
+    def pack(self, block: Block, rows: Rows) -> None:
+        """Copy a tile's rows into the strip."""
+        nest, plan, unit = self.nest, self.plan, self.plan.unit
+        span = unit.steps * unit.depth
+        for run in nest.loop(plan.block_runs):
+            source = self.elements(block, rows, block.first_run + run)
+            put = partial(self._put, rows.slot, run)
+
+            def elements(p: Expr, k: Expr, lanes: Lanes, source: operands.Elements = source) -> Expr:
+                return source(p, block.first_k + k, lanes)
+
+            if plan.lhs == "copied":
+                for row in nest.loop(rows.count):
+                    self.copy_row(block, rows, run, row)
+            elif (
+                stride(self.job, self.job.pattern.lhs, 2) != 1
+                and stride(self.job, self.job.pattern.lhs, 1) == 1
+            ):
+                for k, count in self.chunks(block, unit.depth):
+                    pack_along_p(nest, elements, put, rows.count, self.height, k, count, unit.depth, span)
+            else:
+                for k, count in self.chunks(block, span):
+                    pack_along_k(nest, elements, put, rows.count, self.height, k, count, unit.depth, span)
+
+    def copy_row(self, block: Block, rows: Rows, run: Expr, row: Expr) -> None:
+        elements = self.elements(block, rows, block.first_run + run)
+        self.copy(block, rows, run, row, lambda k, lanes: elements(row, block.first_k + k, lanes))
+
+    def copy(self, block: Block, rows: Rows, run: Expr, row: Expr, read: Callable[[Expr, Lanes], Expr]) -> None:
+        for k, count in self.chunks(block, self.plan.grain):
+            lanes = self.nest.lanes(count)
+            self._put(rows.slot, run, row, k + lanes.index, read(k + lanes.index, lanes), lanes)
+
+    def tile(self, index: Expr, block: Block, rows: Rows, panel: Expr, n: Expr, columns: int) -> None:
+        nest, plan, problem, z = self.nest, self.plan, self.plan.problem, block.z
+        tile, slot, bias, row_terms = (
+            Tile(nest, plan.unit, rows.count, columns),
+            panel * plan.block_tiles + rows.slot,
+            self.bias,
+            self.row_terms,
+        )
+        for first in nest.branch(as_index(index) < 1):
+            if not first:
+                tile.restore(self.sums, slot)
+            elif bias is not None:
+                tile.start(lambda column, lanes: nest.read(bias, (z, n + column), lanes))
+        multiplies = len(tile.sums) * tile.width * ceil_div(plan.block_depth, plan.unit.depth)
+        for run in nest.loop(plan.block_runs, name="run"):
+            lhs, rhs = self._lhs(block, rows, run), self._rhs(block, block.first_run + run, n, columns)
+            for k, count in self.chunks(block, plan.chunk, unrolled=multiplies <= UNROLLED_MULTIPLIES):
+                tile.multiply(lhs, rhs, k, count)
+        m = rows.line * problem.length + rows.first
+        for last in nest.branch(as_index(index) >= plan.depth_blocks - 1):
+            if not last:
+                tile.save(self.sums, slot)
+                continue
+            row_term = None if row_terms is None else lambda row: nest.read(row_terms, (z, m + row))
+            for row, column, value, lanes in tile.results(self.job.root.dtype, row_term):
+                nest.finish(self.job.anchor, (z, m + row, n + column), value, lanes)
+
+    def _put(self, slot: Expr, run: Expr, outer: Expr, position: Expr, value: Expr, lanes: Lanes) -> None:
+        self.nest.write(self.strip, (slot, run, outer, position), value, lanes)
+
+    def _lhs(self, block: Block, rows: Rows, run: Expr) -> operands.Lhs:
+        nest, plan = self.nest, self.plan
+
+        def in_strip(outer: Expr, position: Expr, lanes: Lanes) -> Expr:
+            return nest.read(self.strip, (rows.slot, run, outer, position), lanes)
+
+        if plan.lhs == "transposed":
+            return operands.lhs_in_panel(nest, plan.unit, in_strip)
+        if plan.lhs == "copied":
+            return operands.lhs_in_rows(nest, plan.unit, in_strip, rows.count, plan.span)
+        elements = self.elements(block, rows, block.first_run + run)
+        return operands.lhs_in_rows(
+            nest, plan.unit, lambda p, k, lanes: elements(p, block.first_k + k, lanes), rows.count, plan.span
+        )
+
+    def _rhs(self, block: Block, run: Expr, n: Expr, columns: int) -> operands.Rhs:
+        nest, plan, z = self.nest, self.plan, block.z
+        if plan.rhs == "in_place":
+            return operands.rhs_in_place(
+                nest,
+                plan.unit,
+                lambda p, k, lanes: nest.read(self.rhs, (z, block.first_k + k, n + p), lanes),
+                columns,
+            )
+        panel, first = n // plan.columns, block.first_k // plan.unit.depth
+        return operands.rhs_in_panel(
+            nest,
+            plan.unit,
+            lambda step, at, lanes: nest.read(self.rhs, (z, panel, run, first + step, at), lanes),
+        )
