@@ -1,0 +1,62 @@
+"""Runs OpenCL programs under Oclgrind, a simulator that reports invalid accesses and data races."""
+
+import pickle
+import shutil
+import sys
+from collections.abc import Sequence
+from typing import NoReturn
+
+import numpy as np
+
+from acl_tvm.errors import Error
+from acl_tvm.lowered import Lowered
+from acl_tvm.runners import process
+from acl_tvm.runners.base import Runner
+from acl_tvm.spec import Array
+
+SLOWDOWN = 10  # of the time-out, because every instruction is interpreted
+
+
+class OclgrindRunner(Runner):
+    """Oclgrind replaces the OpenCL library of a whole process, so each call starts one."""
+
+    place = "Oclgrind"
+    emulated = "Oclgrind interprets the kernels"
+
+    def __init__(self, lowered: Lowered) -> None:
+        self.lowered = lowered
+
+    def run(self, inputs: Sequence[Array], outputs: Sequence[Array]) -> None:
+        if not shutil.which("oclgrind"):
+            raise Error("device='oclgrind' needs Oclgrind (on Debian and Ubuntu: apt install oclgrind)")
+        checker = ["oclgrind", "--data-races", "--max-errors", "1"]
+        command = ["env", "-u", "ACL_TVM_OPENCL_DEVICE", *checker, sys.executable, "-m", __name__]
+        request = memoryview(pickle.dumps((self.lowered, list(inputs))))
+        finished = process.exchange(command, [request], SLOWDOWN * process.timeout())
+        if finished.status != 0 or finished.errors:
+            raise Error(
+                f"Oclgrind reports:\n{finished.errors or 'nothing before the time-out (ACL_TVM_TIMEOUT)'}"
+            )
+        for output, result in zip(outputs, pickle.loads(finished.output), strict=True):
+            output[...] = result
+
+    def time(self, *_: object, **__: object) -> NoReturn:
+        raise Error("device='oclgrind' checks kernels and cannot time them; leave device out")
+
+    time_launches = time
+
+
+def _serve() -> None:
+    from acl_tvm.runners.opencl_device import open_device
+    from acl_tvm.runners.opencl_session import SeparateSession
+
+    lowered, inputs = pickle.load(sys.stdin.buffer)
+    outputs = [np.empty(spec.shape, spec.dtype) for spec in lowered.outputs]
+    session = SeparateSession(lowered, open_device())
+    session.poison()
+    session.run(inputs, outputs)
+    pickle.dump(outputs, sys.stdout.buffer)
+
+
+if __name__ == "__main__":
+    _serve()

@@ -1,0 +1,52 @@
+"""A coarse model of a GPU, which ranks the ways of dividing one job among work-items."""
+
+import math
+from collections.abc import Sequence
+
+from acl_tvm.schedules.registry import Job
+from acl_tvm.targets.description import Gpu
+
+LOAD = 8  # a load of up to 16 bytes, in arithmetic instructions
+LATENCY = 300  # cycles before its value arrives
+BARRIER = 40
+LAUNCH = 3000
+ISSUE = {
+    "midgard": 8,
+    "bifrost": 24,
+    "valhall": 64,
+    "adreno": 256,
+    "generic": 128,
+}  # operations a unit and cycle
+
+
+def gpu_of(job: Job) -> Gpu:
+    assert job.target.gpu is not None
+    return job.target.gpu
+
+
+def largest_group(gpu: Gpu) -> int:
+    """Return a work-group size that the device runs even for a kernel that uses all of its registers."""
+    safe = {"midgard": 64, "generic": 256}.get(gpu.family, 128)
+    return 1 << min(safe, gpu.max_work_group).bit_length() - 1
+
+
+def work_group(job: Job, counts: Sequence[int], wanted: Sequence[int]) -> list[int]:
+    """Shrink a work-group to the device and to the work, then give its spare size to the axes that have more."""
+    room = min(math.prod(wanted), largest_group(gpu_of(job)))
+    group = [1] * len(counts)
+    for limits in ((*wanted, 1, 1), counts):
+        for axis, count in enumerate(counts):
+            while (
+                group[axis] < min(count, limits[axis], 64 if axis == 2 else room)
+                and math.prod(group) * 2 <= room
+            ):
+                group[axis] *= 2
+    return group
+
+
+def cycles(job: Job, items: float, instructions: float, waits: float = 1) -> float:
+    """Estimate a launch whose work-items each run so many instructions, and wait for memory so many times."""
+    gpu = gpu_of(job)
+    return (
+        LAUNCH + items * instructions / (ISSUE[gpu.family] * gpu.compute_units) + instructions + waits * LATENCY
+    )
