@@ -1,11 +1,12 @@
 """Lowered programs whose kernels are written by hand, so that the runtime is tested apart from the compiler."""
 
 import hashlib
+from dataclasses import replace
 
 import numpy as np
 
 from acl_tvm import cache, targets, toolchain
-from acl_tvm.lowered import Argument, Constant, CpuKernel, Launch, Lowered, Temporary
+from acl_tvm.lowered import Argument, Constant, CpuKernel, GpuKernel, Image, Launch, Lowered, Temporary
 from acl_tvm.spec import Spec
 
 X, Y = Argument("input", 0), Argument("output", 0)
@@ -54,3 +55,43 @@ def result(runner, x):
     y = np.full_like(x, -1)
     runner.run([x], [y])
     return y
+
+
+def gpu_kernel(parameters, body, size, extensions=(), local=1):
+    name = "g" + hashlib.sha256(body.encode()).hexdigest()[:12]
+    code = (
+        f'// "odd" \\ text ??/ é\n__kernel void {name}({parameters}) {{ int i = get_global_id(0); {body}; }}\n'
+    )
+    return GpuKernel(name, code, (size, 1, 1), (local, 1, 1), frozenset(extensions))
+
+
+def gpu_chain(extensions=(), n=1000, cpu="host"):
+    """Return `chain` for OpenCL, by way of a constant image and a temporary one."""
+    lowered, reference = chain("host", n)
+    image, buffer, picture = Image(n // 4, 1, "float32"), "__global float4 *", "image2d_t"
+    at = "(int2)(i, 0)"
+    scale = gpu_kernel(
+        f"{buffer}a, __read_only {picture} b, {buffer}c",
+        f"c[i] = a[i] * read_imagef(b, {at})",
+        n // 4,
+        extensions,
+    )
+    flip = gpu_kernel(
+        f"{buffer}a, __write_only {picture} b", f"write_imagef(b, {at}, a[{n // 4 - 1} - i].wzyx)", n // 4
+    )
+    add = gpu_kernel(
+        f"__read_only {picture} a, {buffer}b, {buffer}c", f"c[i] = read_imagef(a, {at}) + b[i]", n // 4
+    )
+    flipped = Argument("temporary", 1)
+    return replace(
+        lowered,
+        target=replace(targets.load("mali-g610"), cpu=targets.load(cpu).cpu),
+        constants=(Constant(lowered.constants[0].data, image), lowered.constants[1]),
+        temporaries=(Temporary(512, 4 * n), Temporary(0, 4 * n, image)),
+        arena_bytes=512 + 4 * n,
+        launches=(
+            Launch(scale, (X, W, T), "scale"),
+            Launch(flip, (T, flipped), "flip"),
+            Launch(add, (flipped, Argument("constant", 1), Y), "add"),
+        ),
+    ), reference
