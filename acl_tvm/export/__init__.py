@@ -1,4 +1,4 @@
-"""Writes a program as a C library for a board, and loads one back."""
+"""Writes a program as a C library for a board."""
 
 import ctypes
 import os
@@ -8,10 +8,7 @@ from pathlib import Path
 from acl_tvm import tables
 from acl_tvm.errors import Error
 from acl_tvm.export import folders, libraries, manifest, sources
-from acl_tvm.export.loading import load
 from acl_tvm.lowered import Lowered
-
-__all__ = ["check_name", "export", "load"]
 
 _MAX_WEIGHT_BYTES = 2**31 - 2**26  # code reaches its data by 32-bit offsets
 _KEYWORDS = """auto break case char const continue default do double else enum extern float for goto if inline int

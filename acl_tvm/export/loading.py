@@ -15,29 +15,11 @@ import numpy as np
 
 from acl_tvm import cache
 from acl_tvm.errors import Error
-from acl_tvm.executable import Executable
 from acl_tvm.export import manifest
 from acl_tvm.export.folders import as_folder
 from acl_tvm.runners.base import Runner
 from acl_tvm.runners.linking import open_library
 from acl_tvm.spec import Array
-
-
-class Loaded(Executable):
-    """An export, to be called like the program that wrote it."""
-
-    def __init__(self, library: "Library") -> None:
-        self.manifest, self._explanation = library.manifest, library.explanation
-        super().__init__(self.manifest.inputs, self.manifest.outputs, library, self.manifest.several)
-
-    def explain(self) -> str:
-        """Say how the program was built."""
-        return self._explanation
-
-
-def load(directory: str | os.PathLike[str], name: str | None = None) -> Loaded:
-    """Open what `Program.export` wrote. `name` chooses among several exports in one folder."""
-    return Loaded(Library(directory, name))
 
 
 class Library(Runner):

@@ -10,6 +10,8 @@ from acl_tvm.runners.native import NativeRunner
 from acl_tvm.runners.rpc import RpcRunner
 from acl_tvm.runners.ssh import SshRunner
 
+_EMULATORS = ("qemu", "oclgrind")
+
 
 def runner_for(lowered: Lowered, device: str | None = None, guard: bool = False) -> Runner:
     """Return the runner for `device`: this machine if it can run the program, and otherwise an emulator.
@@ -17,9 +19,13 @@ def runner_for(lowered: Lowered, device: str | None = None, guard: bool = False)
     With `guard`, memory that a kernel should not touch is protected, and what it should write starts as 0xFF.
     """
     check_device(device, lowered.target)
-    if device not in (None, "qemu", "oclgrind"):
+    if device is not None and device not in _EMULATORS:
         board = address.parse(device)
         return (SshRunner if board.scheme == "ssh" else RpcRunner)(lowered, guard, board)
+    if device == "oclgrind":
+        from acl_tvm.runners.opencl_oclgrind import OclgrindRunner
+
+        return OclgrindRunner(lowered)
     if lowered.target.gpu:
         from acl_tvm.runners.opencl import OpenClRunner
 
@@ -32,9 +38,7 @@ def check_device(device: object, target: targets.Target) -> None:
     """Raise unless `device` is a way to run programs for `target`. This connects to nothing."""
     if device is None:
         return
-    kind = (
-        device if isinstance(device, str) and device in ("qemu", "oclgrind") else address.parse(device).scheme
-    )
+    kind = device if isinstance(device, str) and device in _EMULATORS else address.parse(device).scheme
     if target.gpu and kind in ("qemu", "rpc"):
         raise Error(f"device={device!r} runs CPU programs only; for {target.name} use ssh://user@host")
     if kind == "oclgrind" and not target.gpu:

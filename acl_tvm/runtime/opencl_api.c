@@ -87,16 +87,35 @@ static int acl_load_opencl(acl_opencl *cl, const char *file) {
   return 1;
 }
 
+// Returns a text property for free(), or NULL.
+static char *acl_device_text(const acl_opencl *cl, void *device, unsigned property) {
+  size_t bytes;
+  char *text = cl->GetDeviceInfo(device, property, 0, NULL, &bytes) ? NULL : acl_zeros(bytes + 1);
+  if (text) cl->GetDeviceInfo(device, property, bytes, text, NULL);
+  return text;
+}
+
+// ACL_TVM_OPENCL_DEVICE picks devices by a part of their name.
+static int acl_is_wanted(const acl_opencl *cl, void *device) {
+  const char *part = getenv("ACL_TVM_OPENCL_DEVICE");
+  char *name = acl_device_text(cl, device, CL_DEVICE_NAME);
+  int wanted = name && (!part || strcasestr(name, part));
+  free(name);
+  return wanted;
+}
+
 static unsigned acl_list_devices(const acl_opencl *cl, void **devices) {
-  void *platforms[ACL_MAX_DEVICES];
-  unsigned platform_count, count = 0, found;
+  void *platforms[ACL_MAX_DEVICES], *found[ACL_MAX_DEVICES];
+  unsigned platform_count, found_count, count = 0;
   if (cl->GetPlatformIDs(ACL_MAX_DEVICES, platforms, &platform_count)) return 0;
   for (int gpu = 1; gpu >= 0; gpu--)
-    for (unsigned i = 0; i < platform_count && i < ACL_MAX_DEVICES && count < ACL_MAX_DEVICES; i++) {
+    for (unsigned i = 0; i < platform_count && i < ACL_MAX_DEVICES; i++) {
       uint64_t type = gpu ? CL_DEVICE_TYPE_GPU : CL_DEVICE_TYPE_NOT_GPU;
-      if (!cl->GetDeviceIDs(platforms[i], type, ACL_MAX_DEVICES - count, devices + count, &found)) count += found;
+      if (cl->GetDeviceIDs(platforms[i], type, ACL_MAX_DEVICES, found, &found_count)) continue;
+      for (unsigned j = 0; j < found_count && j < ACL_MAX_DEVICES && count < ACL_MAX_DEVICES; j++)
+        if (acl_is_wanted(cl, found[j])) devices[count++] = found[j];
     }
-  return count < ACL_MAX_DEVICES ? count : ACL_MAX_DEVICES;
+  return count;
 }
 
 // Fills `cl` from the first library that has a device, and lists its devices, GPUs first.
@@ -112,12 +131,4 @@ static int acl_find_devices(acl_opencl *cl, void **devices, unsigned *count) {
     status = ACL_NO_DEVICE;
   }
   return status;
-}
-
-// Returns a text property for free(), or NULL.
-static char *acl_device_text(const acl_opencl *cl, void *device, unsigned property) {
-  size_t bytes;
-  char *text = cl->GetDeviceInfo(device, property, 0, NULL, &bytes) ? NULL : acl_zeros(bytes + 1);
-  if (text) cl->GetDeviceInfo(device, property, bytes, text, NULL);
-  return text;
 }

@@ -5,7 +5,7 @@
 
 #include "opencl_api.c"
 
-#define ACL_BUILD_OPTIONS "-cl-std=CL1.2"
+#define ACL_BUILD_OPTIONS "-cl-std=CL1.2 -w"
 #define ACL_CACHE_FOLDER "opencl-binaries-v1"
 #define ACL_HASH_START 0xCBF29CE484222325u
 enum { ACL_PATH_BYTES = 4096 };

@@ -42,7 +42,7 @@ ACL_LOCAL const char *acl_message(const acl_program *program, int code) {
     case ACL_NO_MEMORY: return "out of memory";
     case ACL_NO_THREAD: return "could not start a thread; ask for fewer";
     case ACL_NO_OPENCL: return "no OpenCL library; install the GPU's driver, or set ACL_TVM_OPENCL_LIBRARY to its path";
-    case ACL_NO_DEVICE: return "OpenCL has no device; install the GPU's driver, and check the right to use it";
+    case ACL_NO_DEVICE: return "OpenCL has no device; check the driver, your right to use it, and ACL_TVM_OPENCL_DEVICE";
     case ACL_BUILD_FAILED: return "the OpenCL driver could not compile the kernels; its log is on stderr";
     case ACL_DEVICE_LIMIT: return "a work-group or an image is too large for this GPU; build for this GPU's target";
     case ACL_OPENCL_FAILED: return "an OpenCL call failed; its code is on stderr";
