@@ -122,8 +122,17 @@ def _rpc_shell(board: address.Address, script: str) -> process.Finished:
 
 def _cpu(facts: detection.Facts) -> Found:
     target = targets.describe(facts)
-    rows = map(targets.load, files.built_in("boards", "cores", "generic"))
-    fitting = [row.name for row in rows if (row.cpu, row.cores) == (target.cpu, target.cores)]
+    has_sizes = any(path.endswith("/size") for path in facts)  # many boards' kernels leave out the caches
+
+    def fits(row: Target) -> bool:
+        cpu = (
+            row.cpu
+            if has_sizes
+            else replace(row.cpu, l1_bytes=target.cpu.l1_bytes, l2_bytes=target.cpu.l2_bytes)
+        )
+        return (cpu, row.cores) == (target.cpu, target.cores)
+
+    fitting = [name for name in files.built_in("boards", "cores", "generic") if fits(targets.load(name))]
     return Found(target, fitting, targets.to_toml(target, targets.nearest_core(facts)))
 
 

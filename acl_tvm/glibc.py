@@ -9,9 +9,11 @@ from acl_tvm import cache, toolchain
 _FUNCTIONS = {
     "libpthread.so.0": "pthread_create pthread_join",
     "libdl.so.2": "dlopen dlsym",
-    "libc.so.6": """__libc_start_main _exit clock_gettime close dprintf dup2 fclose fopen fork fread free fseek ftell
-        getauxval getenv memcpy memmove memset mkdir mkstemp posix_memalign rename snprintf strcasestr strchr strlen strstr
-        syscall system unlink usleep waitpid write""",
+    "libc.so.6": """
+        __libc_start_main _exit clock_gettime close dprintf dup2 fclose fopen fork fread free fseek ftell
+        getauxval getenv memcpy memmove memset mkdir mkstemp posix_memalign rename snprintf strcasestr strchr
+        strlen strstr syscall system unlink usleep waitpid write
+    """,
 }
 # The symbol version of each architecture's first glibc, and of the functions that came or changed later.
 _FIRST = {"aarch64": "2.17", "x86_64": "2.2.5"}

@@ -11,9 +11,9 @@ from acl_tvm.export import folders, libraries, manifest, sources
 from acl_tvm.lowered import Lowered
 
 _MAX_WEIGHT_BYTES = 2**31 - 2**26  # code reaches its data by 32-bit offsets
-_KEYWORDS = """auto break case char const continue default do double else enum extern float for goto if inline int
-    long register restrict return short signed sizeof static struct switch typedef union unsigned void volatile
-    while"""
+_KEYWORDS = """auto break case char const continue default do double else enum extern float for goto if
+    inline int long register restrict return short signed sizeof static struct switch typedef
+    union unsigned void volatile while"""
 
 
 def export(

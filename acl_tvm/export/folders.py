@@ -27,10 +27,13 @@ def as_folder(directory: object) -> Path:
 def staged(folder: Path) -> Iterator[Path]:
     """Yield an empty folder, whose entries then take their places in `folder`. Its other entries stay."""
     home = next(path for path in (folder, *folder.parents) if path.exists())
-    if home == folder and not os.path.ismount(folder) and os.access(folder.parent, os.W_OK):
-        home = folder.parent  # so that a kill leaves nothing in `folder`
-    with tempfile.TemporaryDirectory(prefix=".acl-tvm-", dir=home) as name:
-        new, old = Path(name, "new"), Path(name, "old")
+    work = Path(tempfile.mkdtemp(prefix=".acl-tvm-", dir=home))
+    try:
+        if home == folder:
+            # Beside it, a kill leaves nothing in `folder`. A mount or a read-only parent forbids that.
+            with contextlib.suppress(OSError):
+                work = work.rename(folder.parent / work.name)
+        new, old = work / "new", work / "old"
         new.mkdir()
         yield new
         folder.parent.mkdir(parents=True, exist_ok=True)
@@ -40,6 +43,8 @@ def staged(folder: Path) -> Iterator[Path]:
             elif not _swapped(new, folder):
                 old.mkdir()
                 _move_entries(new, folder, old)
+    finally:
+        shutil.rmtree(work, ignore_errors=True)
 
 
 @contextlib.contextmanager
@@ -55,7 +60,7 @@ def _locked(folder: Path) -> Iterator[None]:
 
 def _swapped(new: Path, folder: Path) -> bool:
     """Exchange the two in one step, which not even a kill can split, if `folder` holds nothing to keep."""
-    if not set(os.listdir(folder)) <= set(os.listdir(new)) or folder.samefile(".") or folder in new.parents:
+    if not set(os.listdir(folder)) <= set(os.listdir(new)) or folder.samefile("."):
         return False
     shutil.copymode(folder, new)
     current_folder, exchange = -100, 2  # AT_FDCWD, RENAME_EXCHANGE

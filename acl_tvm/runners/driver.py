@@ -118,8 +118,8 @@ class LocalRunner(DriverRunner):
             qemu = shutil.which(self._qemu) or shutil.which(f"{self._qemu}-static")
             if qemu is None:
                 raise Error(
-                    f"running a program for {self.lowered.target.name} here needs {self._qemu}, which is not on "
-                    "PATH; install it (apt install qemu-user), or pass device='ssh://user@board'"
+                    f"running a program for {self.lowered.target.name} here needs {self._qemu}, which is "
+                    "not on PATH; install it (apt install qemu-user), or pass device='ssh://user@board'"
                 )
             prefix = [qemu, "-cpu", self.lowered.target.cpu.qemu_cpu]
         command = [*prefix, str(self.driver()), *arguments]

@@ -29,6 +29,9 @@ class NativeRunner(SamplingRunner):
     def _program(self) -> "_Loaded":
         return _Loaded(self.lowered)
 
+    def __reduce__(self) -> tuple[object, ...]:
+        return NativeRunner, (self.lowered,)  # a copy loads the code for itself
+
     def run(self, inputs: Sequence[Array], outputs: Sequence[Array]) -> None:
         self._program.call(pointers([*inputs, *outputs]), 0, None)
 

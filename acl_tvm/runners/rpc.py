@@ -22,6 +22,8 @@ from acl_tvm.runners import process
 from acl_tvm.runners.address import Address
 from acl_tvm.runners.driver import DriverRunner
 
+_CLIENT = str(Path(__file__).with_name("rpc_client.py"))
+
 
 class CannotLoad(Error):
     """The server refused the module, most likely for being of another architecture."""
@@ -68,7 +70,7 @@ class _Client:
     def ask(self, *request: object) -> tuple[str, Any]:
         with self._turn:
             if self._process is None or self._process.poll() is not None:
-                command, pipe = [sys.executable, Path(__file__).with_name("rpc_client.py")], subprocess.PIPE
+                command, pipe = [sys.executable, _CLIENT], subprocess.PIPE
                 self._process = subprocess.Popen(command, stdin=pipe, stdout=pipe, stderr=subprocess.DEVNULL)
             client = self._process
             assert client.stdin and client.stdout

@@ -69,9 +69,10 @@ def execute(
 
 
 def serve() -> None:
-    while sys.stdin.buffer.peek(1):
+    while True:
+        request = pickle.load(sys.stdin.buffer)  # its EOFError ends this process
         try:
-            reply = execute(*pickle.load(sys.stdin.buffer))
+            reply = execute(*request)
         except Exception as error:  # noqa: BLE001  TVM raises many kinds
             reply = "failed", str(error)
         signal.alarm(0)

@@ -54,14 +54,16 @@ int clock_gettime(clockid_t clock, struct timespec *now) { return (int)syscall(S
 
 int posix_memalign(void **memory, size_t alignment, size_t bytes) {
   (void)alignment;
-  *memory = (void *)syscall(SYS_mmap, 0L, bytes, 0L + (PROT_READ | PROT_WRITE), 0L + (MAP_PRIVATE | MAP_ANONYMOUS), -1L, 0L);
+  *memory = (void *)syscall(SYS_mmap, 0L, bytes, 0L + (PROT_READ | PROT_WRITE),
+                            0L + (MAP_PRIVATE | MAP_ANONYMOUS), -1L, 0L);
   return *memory == MAP_FAILED;
 }
 
 void free(void *memory) { (void)memory; }
 
 // The workers never return: they end with the process.
-int pthread_create(pthread_t *thread, const pthread_attr_t *options, void *(*function)(void *), void *argument) {
+int pthread_create(pthread_t *thread, const pthread_attr_t *options, void *(*function)(void *),
+                   void *argument) {
   enum { STACK_BYTES = 8 << 20 };
   (void)thread, (void)options;
   char *stack = acl_allocate(STACK_BYTES);
@@ -83,7 +85,8 @@ void *memcpy(void *target, const void *source, size_t bytes) {
 
 void *memset(void *target, int value, size_t bytes) {
   size_t i = 0;
-  for (; i + sizeof(block) <= bytes; i += sizeof(block)) *(block *)((char *)target + i) = (block){0} + (unsigned char)value;
+  for (; i + sizeof(block) <= bytes; i += sizeof(block))
+    *(block *)((char *)target + i) = (block){0} + (unsigned char)value;
   for (; i < bytes; i++) ((char *)target)[i] = (char)value;
   return target;
 }

@@ -37,7 +37,8 @@ static acl_context *acl_new_context(const acl_program *program, void *const *con
     return acl_free_context(context), NULL;
   context->scratch_stride = program->scratch_bytes;
   context->scratch_end = context->scratch + program->scratch_bytes;
-  int first_constant = program->inputs + program->outputs, first_temporary = first_constant + program->constants;
+  int first_constant = program->inputs + program->outputs,
+      first_temporary = first_constant + program->constants;
   for (int i = 0; i < program->argument_count; i++) {
     int tensor = program->arguments[i];
     if (tensor < first_constant) *context->ports_end++ = (acl_port){i, tensor};

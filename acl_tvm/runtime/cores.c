@@ -15,15 +15,15 @@ static int acl_capacity(int core) {
   if (file < 0) return 0;
   syscall(SYS_read, file, text, sizeof text - 1);
   syscall(SYS_close, file);
-  for (const char *digit = text; *digit >= '0' && *digit <= '9'; digit++) capacity = 10 * capacity + *digit - '0';
+  for (const char *digit = text; *digit >= '0' && *digit <= '9'; digit++)
+    capacity = 10 * capacity + *digit - '0';
   return capacity;
 }
 
-// Keeps the pool's workers off the little cores, if `threads` fit on the others.
-// Returns `threads`, or for 0 the number of big cores that this thread may use.
-static int acl_choose_cores(acl_pool *pool, int threads) {
+// Returns the number of big cores that this thread may use, and keeps that many of the pool's threads on them.
+static int acl_choose_cores(acl_pool *pool) {
   uint64_t *bits = pool->cores.bits;
-  if (syscall(SYS_sched_getaffinity, 0, sizeof pool->cores, bits) < 0) return threads ? threads : 1;
+  if (syscall(SYS_sched_getaffinity, 0, sizeof pool->cores, bits) < 0) return 1;
   int capacity[ACL_MAX_THREADS], least = INT32_MAX, most = 0, big = 0;
   for (int core = 0; core < ACL_MAX_THREADS; core++) {
     capacity[core] = bits[core / 64] >> core % 64 & 1 ? acl_capacity(core) : -1;
@@ -35,6 +35,6 @@ static int acl_choose_cores(acl_pool *pool, int threads) {
     if (capacity[core] > (mixed ? least + least / 8 : -1)) big++;
     else bits[core / 64] &= ~((uint64_t)1 << core % 64);
   }
-  pool->pinned = mixed && threads <= big;
-  return threads ? threads : big;
+  pool->pinned = mixed ? big : 0;
+  return big;
 }

@@ -16,7 +16,8 @@ static int acl_open(const acl_program *program, const char *weights, int threads
   acl_pool *pool = NULL;
   if (program->threaded && threads != 1) {
     if (!(pool = acl_zeros(sizeof *pool))) return ACL_NO_MEMORY;
-    threads = acl_choose_cores(pool, threads);
+    int big_cores = acl_choose_cores(pool);
+    if (!threads) threads = big_cores;
   }
   void *constants[program->constants + 1];
   for (int i = 0; i < program->constants; i++)

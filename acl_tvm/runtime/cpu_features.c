@@ -18,7 +18,8 @@ static void acl_read_features(unsigned *words) {
   __get_cpuid(1, &other, &other, &words[0], &other);
   __get_cpuid_count(7, 0, &other, &words[1], &words[2], &other);
   __get_cpuid_count(7, 1, &words[3], &other, &other, &other);
-  if (words[0] >> 27 & 1) __asm__("xgetbv" : "=a"(words[4]), "=d"(other) : "c"(0));  // registers that Linux saves
+  if (words[0] >> 27 & 1)
+    __asm__("xgetbv" : "=a"(words[4]), "=d"(other) : "c"(0));  // registers that Linux saves
 }
 #endif
 

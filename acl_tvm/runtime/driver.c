@@ -58,12 +58,16 @@ static void report_fault(long signal, const void *address) {
   syscall(SYS_exit_group, 1);
 }
 
-static void on_signal(int signal, siginfo_t *info, void *state) { (void)state, report_fault(signal, info->si_addr); }
+static void on_signal(int signal, siginfo_t *info, void *state) {
+  (void)state, report_fault(signal, info->si_addr);
+}
 
 static void catch_faults(void) {
   enum { HAS_RESTORER = 0x04000000 };  // x86-64 insists on the flag, though the handler never returns
-  long action[4] = {(long)on_signal, SA_SIGINFO | HAS_RESTORER}, signals[] = {SIGSEGV, SIGBUS, SIGILL, SIGFPE, SIGTRAP};
-  for (size_t i = 0; i < sizeof signals / sizeof *signals; i++) syscall(SYS_rt_sigaction, signals[i], action, NULL, 8L);
+  long action[4] = {(long)on_signal, SA_SIGINFO | HAS_RESTORER},
+       signals[] = {SIGSEGV, SIGBUS, SIGILL, SIGFPE, SIGTRAP};
+  for (size_t i = 0; i < sizeof signals / sizeof *signals; i++)
+    syscall(SYS_rt_sigaction, signals[i], action, NULL, 8L);
 }
 #endif
 

@@ -8,16 +8,16 @@ int main(void) {
   unsigned count;
   int status = acl_find_devices(&cl, devices, &count);
   if (status) return dprintf(STDERR_FILENO, "%s\n", acl_message(&no_program, status)), 1;
-#define TEXT(key, property)                                              \
-  do {                                                                   \
-    char *text = acl_device_text(&cl, devices[0], property);             \
-    dprintf(STDOUT_FILENO, "\ngpu." key "=%s\n", text ? text : "");      \
+#define TEXT(key, property)                                         \
+  do {                                                              \
+    char *text = acl_device_text(&cl, devices[0], property);        \
+    dprintf(STDOUT_FILENO, "\ngpu." key "=%s\n", text ? text : ""); \
   } while (0)
-#define NUMBER(key, type, property)                                      \
-  do {                                                                   \
-    type number = 0;                                                     \
+#define NUMBER(key, type, property)                                       \
+  do {                                                                    \
+    type number = 0;                                                      \
     cl.GetDeviceInfo(devices[0], property, sizeof number, &number, NULL); \
-    dprintf(STDOUT_FILENO, "gpu." key "=%zu\n", (size_t)number);         \
+    dprintf(STDOUT_FILENO, "gpu." key "=%zu\n", (size_t)number);          \
   } while (0)
   TEXT("name", CL_DEVICE_NAME);
   TEXT("version", CL_DEVICE_VERSION);

@@ -22,7 +22,8 @@ static long protect(region of, long access) {
 // Returns whether there was memory enough.
 static int guard(acl_context *context, void **io, const char *weights) {
   const acl_program *program = context->program;
-  int first_constant = program->inputs + program->outputs, first_temporary = first_constant + program->constants;
+  int first_constant = program->inputs + program->outputs,
+      first_temporary = first_constant + program->constants;
   int tensors = first_temporary + program->temporaries, count = tensors + context->threads;
   if (!(regions = acl_zeros(count * sizeof *regions))) return 0;
   size_t total = FENCE_BYTES;

@@ -1,4 +1,5 @@
-// The OpenCL back end. Every buffer is made and every argument set beforehand, so a run only copies and enqueues.
+// The OpenCL back end. Every buffer is made and every argument set beforehand, so a run only copies and
+// enqueues.
 #include "opencl_build.c"
 
 typedef struct {
@@ -58,7 +59,8 @@ static int acl_open_device(acl_context *context) {
 static int acl_make_tensors(acl_context *context, const char *weights) {
   const acl_program *program = context->program;
   const acl_gpu *gpu = &context->gpu;
-  int first_constant = program->inputs + program->outputs, first_temporary = first_constant + program->constants;
+  int first_constant = program->inputs + program->outputs,
+      first_temporary = first_constant + program->constants;
   if (program->arena_bytes)
     context->arena = gpu->cl.CreateBuffer(gpu->context, CL_MEM_READ_WRITE, program->arena_bytes, NULL, NULL);
   int error = 0;
@@ -69,7 +71,8 @@ static int acl_make_tensors(acl_context *context, const char *weights) {
     void **made = &context->tensors[i];
     if (tensor->width) {
       unsigned format[] = {CL_RGBA, tensor->half ? CL_HALF_FLOAT : CL_FLOAT};
-      acl_image_description image = {.type = CL_MEM_OBJECT_IMAGE2D, .width = tensor->width, .height = tensor->height};
+      acl_image_description image = {
+          .type = CL_MEM_OBJECT_IMAGE2D, .width = tensor->width, .height = tensor->height};
       *made = gpu->cl.CreateImage(gpu->context, flags, format, &image, data, &error);
     } else if (tensor->bytes) {
       size_t region[] = {tensor->offset, tensor->bytes};
@@ -91,7 +94,8 @@ static int acl_make_kernels(acl_context *context) {
   for (int i = 0; i < program->launch_count && !error; i++) {
     const acl_launch *launch = &program->launches[i];
     const int *arguments = program->arguments + launch->first_argument;
-    context->kernels[i] = cl->CreateKernel(context->programs[launch->source], program->sources[launch->source].name, &error);
+    context->kernels[i] =
+        cl->CreateKernel(context->programs[launch->source], program->sources[launch->source].name, &error);
     for (int j = 0; j < launch->argument_count && !error; j++)
       error = cl->SetKernelArg(context->kernels[i], j, sizeof(void *), &context->tensors[arguments[j]]);
   }
@@ -139,7 +143,8 @@ ACL_LOCAL int acl_poison(acl_context *context) {
   for (int i = 0; i < acl_tensor_count(program) && !error; i++) {
     const acl_tensor *tensor = &program->tensors[i];
     if (tensor->bytes && !tensor->width && (i < first_constant || i >= first_constant + program->constants))
-      error = context->gpu.cl.EnqueueFillBuffer(context->queue, context->tensors[i], "\xFF", 1, 0, tensor->bytes, 0, NULL, NULL);
+      error = context->gpu.cl.EnqueueFillBuffer(context->queue, context->tensors[i], "\xFF", 1, 0,
+                                                tensor->bytes, 0, NULL, NULL);
   }
   return acl_status(error);
 }
@@ -159,15 +164,16 @@ static int acl_begin(acl_context *context, void *const *io) {
   int error = 0;
   for (int i = 0; i < program->inputs && !error; i++)
     if (context->tensors[i])
-      error = context->gpu.cl.EnqueueWriteBuffer(context->queue, context->tensors[i], 0, 0, program->tensors[i].bytes,
-                                                 io[i], 0, NULL, NULL);
+      error = context->gpu.cl.EnqueueWriteBuffer(context->queue, context->tensors[i], 0, 0,
+                                                 program->tensors[i].bytes, io[i], 0, NULL, NULL);
   return acl_enqueued(context, error);
 }
 
 static int acl_start(acl_context *context, const acl_launch *launch) {
   void *kernel = context->kernels[launch - context->program->launches];
-  return acl_enqueued(context, context->gpu.cl.EnqueueNDRangeKernel(context->queue, kernel, 3, NULL, launch->global,
-                                                                    launch->local, 0, NULL, NULL));
+  return acl_enqueued(context,
+                      context->gpu.cl.EnqueueNDRangeKernel(context->queue, kernel, 3, NULL, launch->global,
+                                                           launch->local, 0, NULL, NULL));
 }
 
 static int acl_end(acl_context *context, void *const *io) {
@@ -175,8 +181,8 @@ static int acl_end(acl_context *context, void *const *io) {
   int error = 0;
   for (int i = program->inputs; i < program->inputs + program->outputs && !error; i++)
     if (context->tensors[i])
-      error = context->gpu.cl.EnqueueReadBuffer(context->queue, context->tensors[i], 1, 0, program->tensors[i].bytes,
-                                                io[i], 0, NULL, NULL);
+      error = context->gpu.cl.EnqueueReadBuffer(context->queue, context->tensors[i], 1, 0,
+                                                program->tensors[i].bytes, io[i], 0, NULL, NULL);
   return error ? acl_enqueued(context, error) : acl_wait(context);
 }
 

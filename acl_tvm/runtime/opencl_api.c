@@ -42,32 +42,33 @@ typedef struct {
 } acl_image_description;
 
 #define ACL_EVENTS unsigned, const void *, void *
-#define ACL_OPENCL_FUNCTIONS(F)                                                                                  \
-  F(int, GetPlatformIDs, unsigned, void **, unsigned *)                                                          \
-  F(int, GetDeviceIDs, void *, uint64_t, unsigned, void **, unsigned *)                                          \
-  F(int, GetDeviceInfo, void *, unsigned, size_t, void *, size_t *)                                              \
-  F(void *, CreateContext, const void *, unsigned, void *const *, void *, void *, int *)                         \
-  F(void *, CreateCommandQueue, void *, void *, uint64_t, int *)                                                 \
-  F(void *, CreateBuffer, void *, uint64_t, size_t, const void *, int *)                                         \
-  F(void *, CreateSubBuffer, void *, uint64_t, unsigned, const size_t *, int *)                                  \
-  F(void *, CreateImage, void *, uint64_t, const unsigned *, const acl_image_description *, const void *, int *) \
-  F(void *, CreateProgramWithSource, void *, unsigned, const char *const *, const size_t *, int *)               \
-  F(void *, CreateProgramWithBinary, void *, unsigned, void *const *, const size_t *, char **, int *, int *)     \
-  F(int, BuildProgram, void *, unsigned, void *const *, const char *, void *, void *)                            \
-  F(int, GetProgramInfo, void *, unsigned, size_t, void *, size_t *)                                             \
-  F(int, GetProgramBuildInfo, void *, void *, unsigned, size_t, void *, size_t *)                                \
-  F(void *, CreateKernel, void *, const char *, int *)                                                           \
-  F(int, SetKernelArg, void *, unsigned, size_t, const void *)                                                   \
-  F(int, EnqueueNDRangeKernel, void *, void *, unsigned, const size_t *, const size_t *, const size_t *,         \
-    ACL_EVENTS)                                                                                                  \
-  F(int, EnqueueWriteBuffer, void *, void *, unsigned, size_t, size_t, const void *, ACL_EVENTS)                 \
-  F(int, EnqueueReadBuffer, void *, void *, unsigned, size_t, size_t, void *, ACL_EVENTS)                        \
-  F(int, EnqueueFillBuffer, void *, void *, const void *, size_t, size_t, size_t, ACL_EVENTS)                    \
-  F(int, Finish, void *)                                                                                         \
-  F(int, ReleaseKernel, void *)                                                                                  \
-  F(int, ReleaseProgram, void *)                                                                                 \
-  F(int, ReleaseMemObject, void *)                                                                               \
-  F(int, ReleaseCommandQueue, void *)                                                                            \
+#define ACL_OPENCL_FUNCTIONS(F)                                                                              \
+  F(int, GetPlatformIDs, unsigned, void **, unsigned *)                                                      \
+  F(int, GetDeviceIDs, void *, uint64_t, unsigned, void **, unsigned *)                                      \
+  F(int, GetDeviceInfo, void *, unsigned, size_t, void *, size_t *)                                          \
+  F(void *, CreateContext, const void *, unsigned, void *const *, void *, void *, int *)                     \
+  F(void *, CreateCommandQueue, void *, void *, uint64_t, int *)                                             \
+  F(void *, CreateBuffer, void *, uint64_t, size_t, const void *, int *)                                     \
+  F(void *, CreateSubBuffer, void *, uint64_t, unsigned, const size_t *, int *)                              \
+  F(void *, CreateImage, void *, uint64_t, const unsigned *, const acl_image_description *, const void *,    \
+    int *)                                                                                                   \
+  F(void *, CreateProgramWithSource, void *, unsigned, const char *const *, const size_t *, int *)           \
+  F(void *, CreateProgramWithBinary, void *, unsigned, void *const *, const size_t *, char **, int *, int *) \
+  F(int, BuildProgram, void *, unsigned, void *const *, const char *, void *, void *)                        \
+  F(int, GetProgramInfo, void *, unsigned, size_t, void *, size_t *)                                         \
+  F(int, GetProgramBuildInfo, void *, void *, unsigned, size_t, void *, size_t *)                            \
+  F(void *, CreateKernel, void *, const char *, int *)                                                       \
+  F(int, SetKernelArg, void *, unsigned, size_t, const void *)                                               \
+  F(int, EnqueueNDRangeKernel, void *, void *, unsigned, const size_t *, const size_t *, const size_t *,     \
+    ACL_EVENTS)                                                                                              \
+  F(int, EnqueueWriteBuffer, void *, void *, unsigned, size_t, size_t, const void *, ACL_EVENTS)             \
+  F(int, EnqueueReadBuffer, void *, void *, unsigned, size_t, size_t, void *, ACL_EVENTS)                    \
+  F(int, EnqueueFillBuffer, void *, void *, const void *, size_t, size_t, size_t, ACL_EVENTS)                \
+  F(int, Finish, void *)                                                                                     \
+  F(int, ReleaseKernel, void *)                                                                              \
+  F(int, ReleaseProgram, void *)                                                                             \
+  F(int, ReleaseMemObject, void *)                                                                           \
+  F(int, ReleaseCommandQueue, void *)                                                                        \
   F(int, ReleaseContext, void *)
 
 typedef struct {
@@ -82,7 +83,7 @@ static int acl_load_opencl(acl_opencl *cl, const char *file) {
   void *library = dlopen(file, RTLD_NOW | RTLD_LOCAL);
   if (!library) return 0;
 #define ACL_LOAD(result, name, ...) \
-  if (!(cl->name = (result(*)(__VA_ARGS__))dlsym(library, "cl" #name))) return 0;
+  if (!(cl->name = (result (*)(__VA_ARGS__))dlsym(library, "cl" #name))) return 0;
   ACL_OPENCL_FUNCTIONS(ACL_LOAD)
   return 1;
 }
@@ -121,7 +122,8 @@ static unsigned acl_list_devices(const acl_opencl *cl, void **devices) {
 // Fills `cl` from the first library that has a device, and lists its devices, GPUs first.
 // Vendors often ship Mali's library with no ICD file, so the common loader may come up empty.
 static int acl_find_devices(acl_opencl *cl, void **devices, unsigned *count) {
-  static const char *const usual[] = {"libOpenCL.so.1", "libOpenCL.so", "libmali.so.1", "libmali.so", "libGLES_mali.so"};
+  static const char *const usual[] = {"libOpenCL.so.1", "libOpenCL.so", "libmali.so.1", "libmali.so",
+                                      "libGLES_mali.so"};
   const char *chosen = getenv("ACL_TVM_OPENCL_LIBRARY");
   if (chosen && !*chosen) chosen = NULL;
   int status = ACL_NO_OPENCL;

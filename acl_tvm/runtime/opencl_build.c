@@ -25,7 +25,8 @@ static int acl_cache_path(const acl_gpu *gpu, const char *source, char *path) {
   static const unsigned properties[] = {CL_DEVICE_NAME, CL_DEVICE_VERSION, CL_DRIVER_VERSION};
   static const char *const homes[][2] = {
       {"ACL_TVM_CACHE_DIR", ""}, {"XDG_CACHE_HOME", "/acl_tvm"}, {"HOME", "/.cache/acl_tvm"}};
-  uint64_t key = acl_hash(acl_hash(ACL_HASH_START, ACL_BUILD_OPTIONS, sizeof ACL_BUILD_OPTIONS), source, strlen(source));
+  uint64_t key =
+      acl_hash(acl_hash(ACL_HASH_START, ACL_BUILD_OPTIONS, sizeof ACL_BUILD_OPTIONS), source, strlen(source));
   for (int i = 0; i < 3; i++) {
     char *text = acl_device_text(&gpu->cl, gpu->device, properties[i]);
     if (!text) return 0;
@@ -49,12 +50,13 @@ static void *acl_load_binary(const acl_gpu *gpu, const char *path) {
   size_t bytes = length > (long)sizeof hash ? length - sizeof hash : 0;
   char *binary = bytes ? acl_allocate(bytes) : NULL;
   void *program = NULL;
-  if (binary && !fseek(file, 0, SEEK_SET) && fread(&hash, sizeof hash, 1, file) && fread(binary, bytes, 1, file) &&
-      hash == acl_hash(ACL_HASH_START, binary, bytes))
+  if (binary && !fseek(file, 0, SEEK_SET) && fread(&hash, sizeof hash, 1, file) &&
+      fread(binary, bytes, 1, file) && hash == acl_hash(ACL_HASH_START, binary, bytes))
     program = gpu->cl.CreateProgramWithBinary(gpu->context, 1, &gpu->device, &bytes, &binary, NULL, NULL);
   free(binary);
   fclose(file);
-  if (!program || !gpu->cl.BuildProgram(program, 1, &gpu->device, ACL_BUILD_OPTIONS, NULL, NULL)) return program;
+  if (!program || !gpu->cl.BuildProgram(program, 1, &gpu->device, ACL_BUILD_OPTIONS, NULL, NULL))
+    return program;
   gpu->cl.ReleaseProgram(program);
   return NULL;
 }
@@ -97,7 +99,8 @@ static void *acl_build(const acl_gpu *gpu, const char *source) {
   char path[ACL_PATH_BYTES];
   int cached = acl_cache_path(gpu, source, path);
   void *program = cached ? acl_load_binary(gpu, path) : NULL;
-  if (program || !(program = gpu->cl.CreateProgramWithSource(gpu->context, 1, &source, NULL, NULL))) return program;
+  if (program || !(program = gpu->cl.CreateProgramWithSource(gpu->context, 1, &source, NULL, NULL)))
+    return program;
   if (gpu->cl.BuildProgram(program, 1, &gpu->device, ACL_BUILD_OPTIONS, NULL, NULL)) {
     acl_print_log(gpu, program);
     gpu->cl.ReleaseProgram(program);

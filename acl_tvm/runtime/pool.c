@@ -39,7 +39,7 @@ typedef struct acl_pool {
   atomic_int caller_asleep;
   _Alignas(64) acl_worker *workers;
   int worker_count;
-  int pinned;  // whether workers keep to `cores`
+  int pinned;  // workers below this index keep to `cores`
   acl_cores cores;
 } acl_pool;
 
@@ -76,7 +76,7 @@ static void acl_work(acl_pool *pool, int index) {
 static void *acl_serve(void *self) {
   acl_worker *worker = self;
   acl_pool *pool = worker->pool;
-  if (pool->pinned) syscall(SYS_sched_setaffinity, 0, sizeof pool->cores, &pool->cores);
+  if (worker->index < pool->pinned) syscall(SYS_sched_setaffinity, 0, sizeof pool->cores, &pool->cores);
   for (int spins = 0; !pool->stopping; spins++) {
     if (acl_is_for(pool->offer, worker->index)) {
       acl_work(pool, worker->index);

@@ -51,7 +51,7 @@ void acl_forget_pool(void) {
 // A caller that finds the pool in use works alone: the cores are taken anyway.
 static acl_pool *take_pool(int threads) {
   if (threads == 1 || atomic_flag_test_and_set(&pool_busy)) return NULL;
-  if (!pool && (pool = acl_zeros(sizeof *pool))) acl_choose_cores(pool, threads);
+  if (!pool && (pool = acl_zeros(sizeof *pool))) acl_choose_cores(pool);
   if (pool) acl_grow_pool(pool, threads);  // if that fails, fewer threads do the same work
   else atomic_flag_clear(&pool_busy);
   return pool;

@@ -41,10 +41,13 @@ ACL_LOCAL const char *acl_message(const acl_program *program, int code) {
     case ACL_BAD_ARGUMENT: return "a pointer is NULL, or the thread count is outside 0 to 1024";
     case ACL_NO_MEMORY: return "out of memory";
     case ACL_NO_THREAD: return "could not start a thread; ask for fewer";
-    case ACL_NO_OPENCL: return "no OpenCL library; install the GPU's driver, or set ACL_TVM_OPENCL_LIBRARY to its path";
-    case ACL_NO_DEVICE: return "OpenCL has no device; check the driver, your right to use it, and ACL_TVM_OPENCL_DEVICE";
+    case ACL_NO_OPENCL:
+      return "no OpenCL library; install the GPU's driver, or set ACL_TVM_OPENCL_LIBRARY to its path";
+    case ACL_NO_DEVICE:
+      return "OpenCL has no device; check the driver, your right to use it, and ACL_TVM_OPENCL_DEVICE";
     case ACL_BUILD_FAILED: return "the OpenCL driver could not compile the kernels; its log is on stderr";
-    case ACL_DEVICE_LIMIT: return "a work-group or an image is too large for this GPU; build for this GPU's target";
+    case ACL_DEVICE_LIMIT:
+      return "a work-group or an image is too large for this GPU; build for this GPU's target";
     case ACL_OPENCL_FAILED: return "an OpenCL call failed; its code is on stderr";
     default: return "unknown error code";
   }

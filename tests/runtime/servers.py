@@ -48,21 +48,22 @@ class Sshd(NamedTuple):
 
 
 @contextlib.contextmanager
-def sshd(folder, path=None):
-    """Start OpenSSH's server with throw-away keys. `path` goes first on the PATH of its sessions."""
+def sshd(folder, login='eval "$command"'):
+    """Start OpenSSH's server with throw-away keys. `login` is the script that runs each $command."""
     port, temporary, log = free_port(), folder / "board tmp", folder / "log"
     temporary.mkdir()
     for key in ("host", "user"):
         subprocess.run(["ssh-keygen", "-q", "-t", "ed25519", "-N", "", "-f", folder / key], check=True)
     (folder / "known").write_text(f"board {(folder / 'host.pub').read_text()}")
-    (folder / "ssh_config").write_text(f"""IdentityFile "{folder}/user"
+    (folder / "ssh_config").write_text(f"""HostName 127.0.0.1
+        Port {port}
+        IdentityFile "{folder}/user"
         IdentitiesOnly yes
         UserKnownHostsFile "{folder}/known"
         HostKeyAlias board
         BatchMode yes
         KexAlgorithms curve25519-sha256""")
-    # Like many a login script, this prints something first.
-    login = f'echo Welcome; export TMPDIR="{temporary}" PATH="{f"{path}:" if path else ""}$PATH"'
+    (folder / "login").write_text(f'cd; export TMPDIR="{temporary}"; command=$SSH_ORIGINAL_COMMAND\n{login}')
     (folder / "sshd_config").write_text(f"""ListenAddress 127.0.0.1:{port}
         HostKey "{folder}/host"
         AuthorizedKeysFile "{folder}/user.pub"
@@ -70,7 +71,8 @@ def sshd(folder, path=None):
         StrictModes no
         PidFile none
         SetEnv "HOME={folder}"
-        ForceCommand {login}; eval "$SSH_ORIGINAL_COMMAND"\n""")
+        Subsystem sftp /usr/lib/openssh/sftp-server
+        ForceCommand sh "{folder}/login"\n""")
     if os.geteuid() == 0:
         os.makedirs("/run/sshd", exist_ok=True)  # the empty folder that root's sshd confines itself to
     program = shutil.which("sshd", path=f"{os.defpath}:/usr/sbin")

@@ -23,7 +23,8 @@ HANG = "while (*(volatile float *)a == 0) {}"
 
 @pytest.fixture(scope="module")
 def sshd(tmp_path_factory):
-    with servers.sshd(tmp_path_factory.mktemp("sshd")) as server, pytest.MonkeyPatch.context() as patch:
+    folder, login = tmp_path_factory.mktemp("sshd"), 'echo Welcome; eval "$command"'  # as login scripts may
+    with servers.sshd(folder, login) as server, pytest.MonkeyPatch.context() as patch:
         patch.setenv("ACL_TVM_SSH", server.ssh)
         yield server
 
@@ -74,15 +75,16 @@ def test_a_crash_or_a_hang_is_an_error_and_the_board_serves_on(device, monkeypat
     check_chain(device)
 
 
-def test_a_dropped_link_is_an_error_and_the_next_call_reconnects(board):
+def test_a_dropped_link_is_an_error_and_the_next_call_reconnects(board, monkeypatch):
     with contextlib.closing(servers.Link(board[0])) as link:
         device = board[1](link.port)
         hanging = runner_for(one_launch("host", HANG, tasks=1), device)
         result(hanging, ramp(8) + 1)
         threading.Timer(0.7, link.cut).start()
-        with pytest.MonkeyPatch.context() as patch, pytest.raises(Error, match="was lost"):
-            patch.setenv("ACL_TVM_TIMEOUT", "3")
+        monkeypatch.setenv("ACL_TVM_TIMEOUT", "3")  # when the board ends the kernel that is left spinning
+        with pytest.raises(Error, match="was lost"):
             result(hanging, ramp(8))
+        monkeypatch.undo()
         check_chain(device)
 
 

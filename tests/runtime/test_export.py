@@ -55,6 +55,13 @@ def test_a_second_export_replaces_the_first_while_that_is_loaded(exported):
     assert os.listdir(exported.parent) == ["out"]
 
 
+def test_the_current_folder_stays_current(exported, monkeypatch):
+    monkeypatch.chdir(exported)
+    export(one_launch("host", "b[i] = -a[i]"), ".", "net", "")
+    assert exported.samefile(".")
+    np.testing.assert_array_equal(result(Library("."), ramp(8)), -ramp(8))
+
+
 def test_other_files_and_exports_are_kept(exported):
     for name in ("main.c", "CMakeLists.txt", "mine.h"):
         (exported / name).write_text("mine")
@@ -146,8 +153,10 @@ def test_every_type_reaches_the_header_and_the_manifest(tmp_path):
     assert Library(tmp_path).manifest.inputs == inputs
     (tmp_path / "main.cpp").write_text("""#include "net.h"
         constexpr float scales[] = net_x0_scale;
-        static_assert(scales[1] == 1e-9f && net_x1_scale == 0.1f && -net_x0_zero_point == 3 && net_x0_size == 6, "");
-        int (*run)(net_ctx *, const int8_t *, const uint8_t *, const bool *, const void *, float *) = net_run;""")
+        static_assert(scales[1] == 1e-9f && net_x1_scale == 0.1f);
+        static_assert(-net_x0_zero_point == 3 && net_x0_size == 6);
+        int (*run)(net_ctx *, const int8_t *, const uint8_t *, const bool *, const void *, float *) =
+            net_run;""")
     toolchain.run(*toolchain.clang("aarch64"), "-Werror", "-fsyntax-only", "main.cpp", cwd=tmp_path)
 
 

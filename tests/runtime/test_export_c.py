@@ -124,7 +124,9 @@ def test_run_allocates_nothing(tmp_path):
     source = """#include "net.h"
     int allocations;
     int __real_posix_memalign(void **, long, long);
-    int __wrap_posix_memalign(void **p, long a, long n) { return allocations++, __real_posix_memalign(p, a, n); }
+    int __wrap_posix_memalign(void **p, long a, long n) {
+      return allocations++, __real_posix_memalign(p, a, n);
+    }
     int main() {
       static float x[net_x_size], y[net_y_size];
       net_ctx *ctx;
@@ -160,17 +162,16 @@ def test_a_cmake_project_links_exports_into_a_shared_library(tmp_path, compiler)
 
 
 @pytest.mark.parametrize(
-    ("capacities", "threads", "expected"),
+    ("capacities", "expected"),  # threads, how many of them are pinned, and to which cores
     [
-        ([414] * 4 + [1024] * 4, 0, "4 1 f0"),  # RK3588
-        ([414] * 4 + [1024] * 4, 8, "8 0 f0"),
-        ([405, 410] + [1024] * 2, 2, "2 1 c"),
-        ([280] * 3 + [855] * 4 + [1024] * 5, 0, "9 1 ff8"),  # three clusters
-        ([980, 980, 1024, 1024], 0, "4 0 f"),
-        ([None] * 4, 0, "4 0 f"),
+        ([414] * 4 + [1024] * 4, "4 4 f0"),  # RK3588
+        ([405, 410] + [1024] * 2, "2 2 c"),
+        ([280] * 3 + [855] * 4 + [1024] * 5, "9 9 ff8"),  # three clusters
+        ([980, 980, 1024, 1024], "4 0 f"),
+        ([None] * 4, "4 0 f"),
     ],
 )
-def test_threads_default_to_the_big_cores(tmp_path, capacities, threads, expected):
+def test_threads_default_to_the_big_cores(tmp_path, capacities, expected):
     for core, capacity in enumerate(capacities):
         (tmp_path / f"cpu{core}").mkdir()
         if capacity:
@@ -182,7 +183,7 @@ def test_threads_default_to_the_big_cores(tmp_path, capacities, threads, expecte
         #define ACL_SYSFS_CPU "cpu"
         #include "cores.c"
         int main() {{
-          int threads = acl_choose_cores(&pool, {threads});
+          int threads = acl_choose_cores(&pool);
           printf("%d %d %lx", threads, pool.pinned, pool.cores.bits[0]);
         }}""")
     toolchain.run("gcc", f"-I{toolchain.RUNTIME}", "-pthread", "main.c", cwd=tmp_path)

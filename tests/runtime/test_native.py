@@ -3,6 +3,7 @@
 import gc
 import multiprocessing
 import os
+import pickle
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from pathlib import Path
@@ -30,8 +31,10 @@ def test_each_task_is_done_once(tasks, threads):
 
 def test_a_stalled_thread_leaves_its_share_to_the_others():
     # Task 0 waits for most of the others. With a fixed half each, its own thread would hold too many of them.
-    count = "(_Atomic int *)b"
-    body = f"if (i) ++*{count}; else for (long n = 0; *{count} < 60 && n < 2e10; n++) b[1] = 0; if (!i) b[1] = *{count}"
+    body = """_Atomic int *done = (_Atomic int *)b;
+        if (i) ++*done;
+        for (long spins = 0; !i && *done < 60 && spins < 2e10; spins++) continue;
+        if (!i) b[1] = *done"""
     y = np.zeros(100, "float32")
     runner_for(one_launch("host", body, 100)).run([ramp(100)], [y])
     assert y[1] >= 60
@@ -81,6 +84,13 @@ def test_programs_share_one_pool_and_unload():
     assert thread_count() <= threads
     del runners
     assert not mapped() - before
+
+
+def test_a_runner_that_has_run_can_be_pickled():
+    lowered, reference = chain("host")
+    runner = runner_for(lowered)
+    assert runner.try_run((ramp(),), (ramp(),))
+    np.testing.assert_array_equal(result(pickle.loads(pickle.dumps(runner)), ramp()), reference(ramp()))
 
 
 def test_try_run_outlives_its_runner():
