@@ -1,9 +1,9 @@
 // Builds OpenCL programs, and keeps the driver's binaries on disk. A cache that cannot be used costs only time.
 //
 // A file is named after the source, device and driver. It holds a hash of the binary, then the binary.
-#include <sys/stat.h>
-
 #include "opencl_api.c"
+
+#include <sys/stat.h>
 
 #define ACL_BUILD_OPTIONS "-cl-std=CL1.2 -w"
 #define ACL_CACHE_FOLDER "opencl-binaries-v1"
