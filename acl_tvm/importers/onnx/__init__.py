@@ -1,0 +1,1 @@
+"""ONNX's files and its operators."""

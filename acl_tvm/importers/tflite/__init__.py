@@ -1,0 +1,1 @@
+"""TFLite's flatbuffers and its operators."""

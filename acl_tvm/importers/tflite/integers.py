@@ -1,0 +1,102 @@
+"""The roundings of LiteRT's reference kernels.
+
+A network carries a difference of one step onwards and enlarges it, so these follow the reference to the bit.
+"""
+
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+import acl_tvm as acl
+from acl_tvm.importers.values import Steps, Value, arranged, is_quantized, labelled
+from acl_tvm.spec import BYTES, Array, Spec
+
+if TYPE_CHECKING:
+    from acl_tvm.graph.tensor import Tensor
+
+HEADROOM = 20  # the bits by which a sum shifts its operands up
+TIE_BREAK = 1 + 2**-20  # moves a half away from zero, and no other mean of up to 2000 bytes past a half
+
+
+def round_away(x: Any) -> Any:
+    return np.trunc(np.asarray(x, "float64") + np.copysign(0.5, x))
+
+
+def fixed_point(multiplier: Any) -> tuple[Array, Array]:
+    """Return q and a right shift for a double, where ACL would start from a float32."""
+    fraction, exponent = np.frexp(np.atleast_1d(multiplier))
+    q = round_away(fraction * 2**31).astype("int64")
+    carry, vanishes = q >> 31, exponent < -31
+    return np.where(vanishes, 0, q >> carry), np.where(vanishes, 0, -exponent - carry)
+
+
+def scaled(sums: "Tensor", q: Array, shift: Array, spec: Spec, steps: Steps) -> "Tensor":
+    result = acl.output_stage(
+        sums, multiplier=q, shift=shift, offset=spec.zero_point, dtype=spec.dtype, bounds=steps
+    )
+    return labelled(result, spec)
+
+
+def requantize(sums: "Tensor", x_scale: Array, w_scale: Array, spec: Spec, steps: Steps) -> "Tensor":
+    product = x_scale * w_scale if spec.dtype == "uint8" else x_scale.astype("float64") * w_scale
+    return scaled(sums, *fixed_point(product.astype("float64") / spec.scale), spec, steps)
+
+
+def exact(value: Value, requantized: Any, *operands: Any, **options: Any) -> Value:
+    """Have `value` quantized by one of the functions below, if its operands are all quantized bytes."""
+    tensors = [arranged(x, value.order) for x in operands]
+    if not all(
+        is_quantized(x) and tensor.spec.dtype in BYTES for x, tensor in zip(operands, tensors, strict=True)
+    ):
+        return value
+    return replace(value, requantized=lambda spec, steps: requantized(spec, steps, *tensors, **options))
+
+
+def _centred(x: Any) -> Any:
+    return acl.subtract(acl.cast(x, "int32"), x.spec.zero_point)
+
+
+def add(spec: Spec, steps: Steps, a: Any, b: Any, sign: int) -> "Tensor":
+    from acl_tvm.graph.primitives import Expr, high_multiply, let, rounding_shift
+    from acl_tvm.graph.tensor import compute
+
+    common = 2 * max(a.spec.scale, b.spec.scale)
+
+    def term(x: Any) -> Any:
+        centred, (q, shift) = _centred(x), (each.item() for each in fixed_point(x.spec.scale / common))
+
+        def rescaled(*at: Expr) -> Expr:
+            if x.spec.scale * 2 == common:
+                return centred(*at) << (HEADROOM - 1)
+            product = high_multiply(centred(*at) << HEADROOM, q)
+            return let(product, lambda x: rounding_shift(x + (x >> 31), -shift)) if shift else product
+
+        return compute(centred.spec, rescaled)
+
+    total = (acl.add if sign > 0 else acl.subtract)(term(a), term(b))
+    return scaled(total, *fixed_point(common / 2**HEADROOM / np.float64(spec.scale)), spec, steps)
+
+
+def multiply(spec: Spec, steps: Steps, a: Any, b: Any) -> "Tensor":
+    ratio = np.float32(a.spec.scale) * np.float32(b.spec.scale) / np.float32(spec.scale)
+    return scaled(acl.multiply(_centred(a), _centred(b)), *fixed_point(float(ratio)), spec, steps)
+
+
+def mean(spec: Spec, steps: Steps, x: Any, axes: list[int]) -> "Tensor":
+    """The division by the count is part of the multiplier."""
+    totals = acl.sum(labelled(x, Spec(())), tuple(axes), keepdims=True, out_dtype="int32")
+    count, (q, shift) = x.size // totals.size, fixed_point(x.spec.scale / np.float64(spec.scale))
+    spare = min(count.bit_length() - 1, 31 - shift.item())
+    totals = acl.subtract(totals, count * x.spec.zero_point)
+    return scaled(totals, (q << spare) // count, shift + spare, spec, steps)
+
+
+def average(spec: Spec, steps: Steps, x: Any, **window: Any) -> "Tensor":
+    """Average the stored integers, with halves away from zero. The result has x's scale."""
+    stored = acl.pool2d(labelled(x, Spec((), x.dtype, TIE_BREAK)), "avg", **window, out_scale=1.0)
+    return labelled(acl.clip(labelled(stored, Spec(())), *steps), spec)
+
+
+def rescale(spec: Spec, steps: Steps, x: Any) -> "Tensor":
+    return scaled(_centred(x), *fixed_point(x.spec.scale / np.float64(spec.scale)), spec, steps)
