@@ -5,33 +5,28 @@ import tempfile
 import time
 from collections.abc import Iterator
 from pathlib import Path
-from typing import NamedTuple
 
 import numpy as np
 
 import acl_tvm as acl
 from acl_tvm.spec import Array
 from bench import model
+from bench.suites import Options, Row
 
 
-class Figure(NamedTuple):
-    what: str
-    instrument: str
-    value: float
-    goal: str
-    met: bool
-
-
-def figures() -> Iterator[Figure]:
-    added = _added_instructions()
-    yield Figure("instructions that NAME_run adds to one kernel", "qemu trace", added, "< 100", added < 100)
+def run(options: Options) -> Iterator[Row]:
+    if options.wants(group := "export overhead", case := "NAME_run of one kernel"):
+        yield Row(group, case, "qemu trace", "limit", _added_instructions(), 100, "instructions", floor=1)
     for target in ("rpi5", "mali-g610"):
-        seconds, nbytes = _export_cost(target)
-        yield Figure(f"seconds to export a GEMM for {target}", "clock", seconds, "< 3", seconds < 3)
-        yield Figure("its library's KB beyond the weights", "file size", nbytes / 1000, "< 64", nbytes < 64_000)
-    if len(os.sched_getaffinity(0)) > 1:
-        gain = _gain_from_two_threads()
-        yield Figure("two threads against one, GEMM of 1024^3", "clock", gain, ">= 1.8", gain >= 1.8)
+        if options.wants("export time, export size", case := f"gemm 128x384x1536 for {target}"):
+            seconds, nbytes = _export_cost(target)
+            yield Row("export time", case, "clock", "limit", seconds, 3, "s", floor=1)
+            yield Row(
+                "export size", case, "file size", "limit", nbytes, 64_000, "bytes beyond weights", floor=1
+            )
+    if len(os.sched_getaffinity(0)) > 1 and options.wants(group := "export threads", case := "gemm 1024^3"):
+        one, two = _seconds_on_one_and_two_threads()
+        yield Row(group, case, "clock, 2 threads", "one thread", two, one, "s", goal=1.8)
 
 
 def _matrix(rows: int, columns: int) -> Array:
@@ -57,8 +52,8 @@ def _export_cost(target: str) -> tuple[float, int]:
     return seconds, nbytes - sum(constant.data.nbytes for constant in program.lowered.constants)
 
 
-def _gain_from_two_threads() -> float:
-    """Compare the best of many calls, taken in turns so that both meet the same noise."""
+def _seconds_on_one_and_two_threads() -> tuple[float, float]:
+    """Return the best of many calls, taken in turns so that both meet the same noise."""
     a, libraries = _matrix(1024, 1024), []
     for threads in (1, 2):
         with tempfile.TemporaryDirectory() as folder:
@@ -68,10 +63,4 @@ def _gain_from_two_threads() -> float:
     one, two = np.min(
         [[library.runner.time([a], 1, 5) for library in libraries] for _ in range(10)], axis=(0, 2)
     )
-    return float(one / two)
-
-
-if __name__ == "__main__":
-    for figure in figures():
-        verdict = "met" if figure.met else "MISSED"
-        print(f"{figure.what} ({figure.instrument}): {figure.value:.3g}; goal {figure.goal}, {verdict}")
+    return float(one), float(two)
