@@ -26,6 +26,7 @@ def emulate(code: str, missing: Collection[str], items: int) -> str:
     code = re.sub(rf"#pragma OPENCL EXTENSION ({'|'.join(sorted(missing))}) : enable\n", "", code)
     if MATRIX_MULTIPLY in missing:
         code = re.sub(r"(__kernel [^{]*\{)", rf"\1\n  __local uint2 mmul_operands[{items}];", code)
+        code = code.replace('_Pragma("unroll")', '_Pragma("nounroll")')  # each barrier is slow to compile
     switches = "".join(f"#define EMULATE_{extension}\n" for extension in sorted(missing))
     return switches + (resources.files(__package__) / "opencl_emulation.cl").read_text() + code
 
@@ -39,7 +40,7 @@ def images_as_buffers(code: str, images: Mapping[int, Image]) -> str:
         )
         pixel = f"(at).y * {image.width} + (at).x"
         code = re.sub(rf"__\w+_only image2d_t {name}\b", f"__global {element}* {name}", code)
-        code = re.sub(rf"(read|write)_imagef\({name},", rf"\1_{name}(", code)
+        code = re.sub(rf"(read|write)_image[fh]\({name},", rf"\1_{name}(", code)
         code = f"#define read_{name}(sampler, at) vload{kind}4({pixel}, {name})\n{code}"
         code = f"#define write_{name}(at, value) vstore{kind}4(value, {pixel}, {name})\n{code}"
     return code

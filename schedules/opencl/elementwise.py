@@ -99,7 +99,9 @@ class Transposing(Schedule):
         height, width = root.shape[axis], root.shape[-1]
         others = [*root.shape[:axis], *root.shape[axis + 1 : -1]]
         counts = [-(-width // SQUARE), -(-height // SQUARE), math.prod(others)]
-        for x, y, z in nest.items(counts, machine.work_group(job, counts, (8, 8))):
+        for x, y, z in nest.items(
+            counts, [*machine.work_group(counts[:2], (8, 8), machine.largest_group(nest.gpu)), 1]
+        ):
             outer = [nest.let(index) for index in unravel(z, others)]
             for top, rows in nest.tile(y, height, SQUARE):
                 for left, columns in nest.tile(x, width, SQUARE):

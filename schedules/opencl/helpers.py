@@ -54,5 +54,9 @@ def half_type(lanes: int, native: bool) -> str:
     """Define f16, with its load. A native one is half wherever the device has that type."""
     names = {"n": suffix(lanes), "f16": c_type("float16", lanes)}
     names["load"] = "(*(p))" if lanes == 1 else f"vload{lanes}(0, p)"
-    text = f"#ifdef cl_khr_fp16\n{_AS_HALF}\n#else\n{_AS_FLOAT}\n#endif" if native else _AS_FLOAT
+    text = (
+        f"#ifdef cl_khr_fp16\n{_AS_HALF}\n#else\n#define read_imageh read_imagef\n{_AS_FLOAT}\n#endif"
+        if native
+        else _AS_FLOAT
+    )
     return Template(text).substitute(names)

@@ -9,6 +9,8 @@ from acl_tvm.targets.description import Gpu
 LOAD = 8  # a load of up to 16 bytes, in arithmetic instructions
 LATENCY = 300  # cycles before its value arrives
 BARRIER = 40
+LOOP = 4
+DEEPEST = 64  # a work-group's limit along z, on some devices
 LAUNCH = 3000
 ISSUE = {
     "midgard": 8,
@@ -30,16 +32,12 @@ def largest_group(gpu: Gpu) -> int:
     return 1 << min(safe, gpu.max_work_group).bit_length() - 1
 
 
-def work_group(job: Job, counts: Sequence[int], wanted: Sequence[int]) -> list[int]:
-    """Shrink a work-group to the device and to the work, then give its spare size to the axes that have more."""
-    room = min(math.prod(wanted), largest_group(gpu_of(job)))
-    group = [1] * len(counts)
-    for limits in ((*wanted, 1, 1), counts):
+def work_group(counts: Sequence[int], wanted: Sequence[int], room: int) -> list[int]:
+    """Shrink a work-group to the room and to the work, then give what that frees to the axes with more."""
+    room, group = min(math.prod(wanted), room), [1] * len(counts)
+    for limits in (wanted, counts):
         for axis, count in enumerate(counts):
-            while (
-                group[axis] < min(count, limits[axis], 64 if axis == 2 else room)
-                and math.prod(group) * 2 <= room
-            ):
+            while group[axis] < min(count, limits[axis]) and math.prod(group) * 2 <= room:
                 group[axis] *= 2
     return group
 
@@ -50,3 +48,7 @@ def cycles(job: Job, items: float, instructions: float, waits: float = 1) -> flo
     return (
         LAUNCH + items * instructions / (ISSUE[gpu.family] * gpu.compute_units) + instructions + waits * LATENCY
     )
+
+
+def copy_cycles(job: Job, elements: int) -> float:
+    return cycles(job, elements / 4, 4 * LOAD)

@@ -3,6 +3,7 @@
 import math
 import re
 from collections.abc import Iterator, Sequence
+from functools import partial
 
 from tvm import tirx
 
@@ -126,7 +127,7 @@ class OpenClNest(Arithmetic):
         types = [helpers.half_type(lanes, "cl_khr_fp16" in self.extensions) for lanes in widths]
         name, code = kernel_text([*self.prelude, *types], parameters, local, body)
         kernel = GpuKernel(name, code, self._global_size, self._local_size, frozenset(self.extensions))
-        return Built(kernel, list(self.arguments), lambda: code)
+        return Built(kernel, list(self.arguments), partial(str, code))
 
     def _launch(self, counts: Sequence[int], group: Sequence[int]) -> None:
         (x, y, z), (across, down, deep) = (*group, 1, 1)[:3], (*counts, 1, 1)[:3]
@@ -177,7 +178,8 @@ class OpenClNest(Arithmetic):
     def _load_pixels(self, tensor: Tensor, start: Expr, valid: int) -> Expr:
         assert self._aligned(start, PIXEL), "an image is read from the start of a pixel"
         self.prelude[SAMPLER] = None
-        read = f"read_imagef({self.buffer(tensor)}, nearest, {{}})"
+        kind = "h" if tensor.dtype == "float16" and "cl_khr_fp16" in self.extensions else "f"
+        read = f"read_image{kind}({self.buffer(tensor)}, nearest, {{}})"
         if tensor.dtype == "float16":
             read = f"to_f16x4({read})"
         return self.concatenate([self.code(tensor.dtype, PIXEL, read, self._pixel(tensor, start))], valid)

@@ -28,6 +28,10 @@ class Team(NamedTuple):
     teams: int
     number: Expr  # in its work-group
 
+    @classmethod
+    def alone(cls) -> "Team":
+        return cls(1, 0, 1, 0)
+
     def share(self, nest: OpenClNest, count: Expr, start: Expr = 0) -> Iterator[Expr]:
         """Loop over this member's part of [start, start + count)."""
         for turn in nest.loop((count + self.size - 1) // self.size, name="k"):

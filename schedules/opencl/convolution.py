@@ -1,0 +1,58 @@
+"""Convolutions on the GEMM core. The im2col is never stored: it is computed where it is read."""
+
+from acl_tvm.schedules.opencl import tables
+from acl_tvm.schedules.opencl.gemm import GROUPS, PACKING, TILES, Planned, SplitK, Texture, rhs_layout, tiling
+from acl_tvm.schedules.opencl.plan import Plan
+from acl_tvm.schedules.registry import Declined, Job, Knobs, Request, register
+
+WIDEST_WINDOW = 11  # a row of the window is unrolled
+
+
+@register
+class Im2col(Planned):
+    """A tile's rows are any output pixels. It takes the knobs that the tables give a product of its shape."""
+
+    name, family = "im2col", "convolution"
+    tried = TILES | GROUPS | PACKING | {"split": (1, 4, 16), "mmul": (False, True)}
+    estimated = SplitK.estimated
+
+    def plan(self, job: Job, knobs: Knobs) -> Plan:
+        split = 1 if knobs["mmul"] else knobs["split"]
+        return tiling(knobs, rhs=rhs_layout(knobs), split=split, mmul=knobs["mmul"])
+
+    def tabled(self, job: Job) -> Knobs:
+        kind = tables.lookup(job, "schedule")
+        if kind in (None, "split_k"):
+            return {"gx": 8, "h0": 8, "transpose": job.anchor.dtype == "int32"}
+        mmul = "mmul" in str(kind)
+        rule = tables.lookup(job, "reshaped_only_rhs" + "_mmul" * mmul) or ""
+        return {**Request.parse(f":{rule}").knobs, "split": 1, "mmul": mmul}
+
+    def preferred(self, job: Job) -> bool:
+        return tables.lookup(job, "schedule") != "texture"
+
+
+@register
+class Direct(Im2col):
+    """A tile's rows are neighbours in one line of the output, so their windows share most of their cells."""
+
+    name = "direct"
+    tried = TILES | GROUPS | PACKING | {"split": (1, 4, 16)}
+
+    def plan(self, job: Job, knobs: Knobs) -> Plan:
+        return tiling(knobs, rhs=rhs_layout(knobs), split=knobs["split"], sliding=True)
+
+    def tabled(self, job: Job) -> Knobs:
+        return {knob: value for knob, value in super().tabled(job).items() if knob != "mmul"}
+
+    def preferred(self, job: Job) -> bool:
+        return super().preferred(job) and job.pattern.across.size > 1 and not super().tabled(job).get("mmul")
+
+    def check(self, job: Job, knobs: Knobs) -> None:
+        if job.pattern.across.size > WIDEST_WINDOW:
+            raise Declined(f"it takes windows up to {WIDEST_WINDOW} wide")
+
+
+@register
+class TextureConvolution(Texture):
+    family = "convolution"

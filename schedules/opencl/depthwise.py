@@ -1,0 +1,100 @@
+"""Depthwise convolution: a work-item owns a few neighbouring pixels of a vector of channels."""
+
+import itertools
+import math
+from collections.abc import Iterator, Mapping, Sequence
+
+from tvm import tirx
+
+from acl_tvm.graph.patterns import Sweep
+from acl_tvm.graph.primitives import Expr, const, storage
+from acl_tvm.graph.tensor import compute, unravel
+from acl_tvm.schedules.opencl import machine
+from acl_tvm.schedules.opencl.elementwise import Elementwise
+from acl_tvm.schedules.opencl.nest import OpenClNest
+from acl_tvm.schedules.opencl.operands import tile_start
+from acl_tvm.schedules.opencl.units import multiply_add
+from acl_tvm.schedules.registry import Declined, Job, Knobs, Schedule, register
+
+WIDEST_WINDOW = 16  # a row of the window is unrolled
+MOST_SUMS = 16  # with a row of weights, they fit the 32 registers that keep a Mali's threads all in flight
+
+
+@register
+class Depthwise(Schedule):
+    name, backend, family = "direct", "opencl", "depthwise"
+
+    def space(self, job: Job) -> Iterator[Knobs]:
+        if job.pattern.across.size > WIDEST_WINDOW:
+            raise Declined(f"it takes windows up to {WIDEST_WINDOW} wide")
+        for pixels, lanes in itertools.product((1, 2, 4), (4, 8, 2, 1)):
+            if pixels * lanes <= MOST_SUMS:
+                yield {"pixels": pixels, "lanes": lanes}
+
+    def cost(self, job: Job, knobs: Knobs) -> float:
+        (batch, height, width, channels), across, rows = (
+            job.anchor.shape,
+            job.pattern.across,
+            job.pattern.down.size,
+        )
+        pixels, lanes = min(knobs["pixels"], width), min(knobs["lanes"], channels)
+        load = machine.LOAD * math.ceil(
+            lanes * job.pattern.image.spec.nbytes / max(job.pattern.image.size, 1) / 16
+        )
+        work = rows * (
+            (len(_columns(across, pixels)) + across.size) * (load + lanes) + pixels * across.size * lanes
+        )
+        items = batch * height * math.ceil(width / pixels) * math.ceil(channels / lanes)
+        return machine.cycles(job, items, work + pixels * lanes * len(job.group.members), rows + 1)
+
+    def blocks(self, knobs: Knobs) -> Mapping[str, Sequence[int]]:
+        return {"x": [knobs["pixels"]], "c": [knobs["lanes"]]}
+
+    def emit(self, job: Job, knobs: Knobs, nest: OpenClNest) -> None:
+        pattern, (batch, height, width, channels) = job.pattern, job.anchor.shape
+        image, weights, down, across = pattern.image, pattern.weights, pattern.down, pattern.across
+        pixels, lanes = min(knobs["pixels"], width), nest.lanes(min(knobs["lanes"], channels))
+        unit, multiplier = multiply_add(job, nest, weights), channels // image.shape[3]
+
+        def cell(b: Expr, y: Expr, x: Expr, c: Expr) -> Expr:
+            y, x, zero = y - down.before, x - across.before, const(image.spec.zero_point, storage(image.dtype))
+            inside = tirx.all(y >= 0, y < image.shape[1], x >= 0, x < image.shape[2])
+            return tirx.if_then_else(inside, image(b, y, x, c // multiplier), zero)
+
+        padded = compute(image.spec.unstored((batch, down.reach, across.reach, channels)), cell)
+        counts = batch, height, -(-width // pixels), -(-channels // lanes.valid)
+        for task in nest.tasks(math.prod(counts)):
+            b, y, tile, vector = map(nest.let, unravel(task, counts))
+            x = nest.let(tile_start(tile, pixels, width))
+            c = nest.let(tile_start(vector, lanes.valid, channels)) + lanes.index
+            sums = [nest.register(nest.fill(0, unit.dtype, lanes.count)) for _ in range(pixels)]
+            for dy in nest.loop(down.size, name="dy"):
+                taps = [
+                    unit.factor(weights, nest.read(weights, (dy, dx, c), lanes)) for dx in range(across.size)
+                ]
+                for column, uses in _columns(across, pixels).items():
+                    at = b, y * down.stride + dy * down.dilation, x * across.stride + column, c
+                    value = unit.factor(image, nest.read(padded, at, lanes))
+                    for pixel, dx in uses:
+                        sums[pixel].set(unit.add(sums[pixel].get(), value, taps[dx]))
+            for pixel, register_ in enumerate(sums):
+                total = nest.cast(register_.get(), job.anchor.dtype)
+                if pattern.bias is not None:
+                    total = nest.operate(tirx.Add, total, nest.read(pattern.bias, [c], lanes))
+                nest.finish(job.anchor, (b, y, x + pixel, c), total, lanes)
+
+
+@register
+class AnyDepthwise(Elementwise):
+    family = "depthwise"
+
+    def cost(self, job: Job, knobs: Knobs) -> float:
+        return 2 * super().cost(job, knobs)  # each term loads a weight too
+
+
+def _columns(across: Sweep, pixels: int) -> dict[int, list[tuple[int, int]]]:
+    """Return the columns of the image that neighbouring windows cover, each with its (pixel, dx)."""
+    uses: dict[int, list[tuple[int, int]]] = {}
+    for pixel, dx in itertools.product(range(pixels), range(across.size)):
+        uses.setdefault(pixel * across.stride + dx * across.dilation, []).append((pixel, dx))
+    return uses

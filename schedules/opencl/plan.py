@@ -1,0 +1,99 @@
+"""All the decisions behind one kernel of the GEMM core, and what it is estimated to cost."""
+
+import math
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+import numpy as np
+
+from acl_tvm.graph.patterns import Convolution
+from acl_tvm.schedules.opencl import machine
+from acl_tvm.schedules.opencl.operands import Layout
+from acl_tvm.schedules.opencl.units import dot_extension
+from acl_tvm.schedules.registry import Job
+
+TEAM = 4  # arm_matrix_multiply works on 4x4 work-items
+LOCAL_BYTES = 16384  # half of what OpenCL promises
+
+
+class Sizes(NamedTuple):
+    multis: int
+    m: int
+    n: int
+    runs: int
+    length: int  # of a run
+    line: int  # the rows that tiles are cut from: a line of the output where the window slides, or else all
+
+    @property
+    def k(self) -> int:
+        return self.runs * self.length
+
+
+def sizes_of(job: Job, sliding: bool = False) -> Sizes:
+    product = job.pattern
+    (multis, m, k), n = product.lhs.shape, product.rhs.shape[2]
+    runs = product.down.size * product.across.size if isinstance(product, Convolution) else 1
+    return Sizes(multis, m, n, runs, k // runs, product.across.outputs if sliding else m)
+
+
+@dataclass(frozen=True)
+class Plan:
+    """A work-item owns m0 by n0 outputs and walks K in steps of k0. A work-group has gx by gy such tiles."""
+
+    m0: int
+    n0: int
+    k0: int
+    gx: int
+    gy: int
+    lhs: Layout | None = None  # of a packed copy
+    rhs: Layout | None = None
+    split: int = 1  # the work-items that share a tile, each with a part of K
+    mmul: bool = False
+    texture: bool = False  # the lhs is copied to an image first
+    sliding: bool = False  # a tile's rows are neighbours in a convolution's output, and share their loads
+
+    def fitted(self, job: Job) -> "Plan":
+        """Shrink the tile to the job, and the work-group to the tiles and the device."""
+        sizes = sizes_of(job, self.sliding)
+        members = TEAM if self.mmul else 1
+        k0 = self.k0 * (4 if self.mmul and job.anchor.dtype == "int32" else 1)
+        k0 = min(k0, _power_of_two(-(-sizes.length // members)), 16)
+        plan = replace(self, m0=min(self.m0, sizes.line), n0=min(self.n0, sizes.n), k0=k0)
+        room = machine.largest_group(machine.gpu_of(job))
+        if self.split > 1:
+            room = min(room, LOCAL_BYTES // (4 * _power_of_two(plan.m0) * _power_of_two(plan.n0)))
+        split = min(self.split, room, _power_of_two(-(-sizes.length // k0)))
+        counts = [-(-count // members) for count in plan.tiles(sizes)]
+        wanted = -(-self.gx // members), -(-self.gy // members)
+        gx, gy = machine.work_group(counts, wanted, max(room // (split * members**2), 1))
+        return replace(plan, gx=gx * members, gy=min(gy, machine.DEEPEST) * members, split=split)
+
+    def tiles(self, sizes: Sizes) -> tuple[int, int]:
+        """Return how many tiles there are across and down one product."""
+        return -(-sizes.n // self.n0), sizes.m // sizes.line * -(-sizes.line // self.m0)
+
+
+def estimate(job: Job, plan: Plan) -> float:
+    """Estimate the cycles of a fitted plan, with those of any packing at run time."""
+    product, sizes = job.pattern, sizes_of(job, plan.sliding)
+    (across, down), size = plan.tiles(sizes), np.dtype(product.rhs.dtype).itemsize
+    m0, n0, k0 = plan.m0, plan.n0, plan.k0
+
+    def loads(vectors: float, lanes: int) -> float:
+        return vectors * math.ceil(lanes * size / 16)
+
+    rows = (m0 - 1) * min(product.across.stride / product.across.size, 1) + 1 if plan.sliding else m0
+    reads = loads(rows, k0) + (loads(n0, k0) if plan.rhs and plan.rhs.k_fastest else loads(k0, n0))
+    products = m0 * n0 * (-(-k0 // 4) if dot_extension(job) else k0)
+    steps = sizes.runs * math.ceil(sizes.length / (k0 * plan.split * (TEAM if plan.mmul else 1)))
+    ending = m0 * (machine.LOAD + n0 * len(job.group.members))
+    if plan.split > 1:
+        ending = ending / plan.split + machine.BARRIER + (m0 + plan.split) * machine.LOAD
+    instructions = steps * (products + reads * machine.LOAD + machine.LOOP) + ending
+    cycles = machine.cycles(job, sizes.multis * across * down * plan.split, instructions, steps + 1)
+    copied = [product.rhs] * bool(plan.rhs) + [product.lhs] * bool(plan.lhs or plan.texture)
+    return cycles + sum(machine.copy_cycles(job, tensor.size) for tensor in copied if not tensor.constant)
+
+
+def _power_of_two(least: int) -> int:
+    return 1 << (least - 1).bit_length()

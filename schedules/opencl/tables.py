@@ -1,0 +1,55 @@
+"""Look up a GPU's choices for a product in its target's tables.
+
+A table has a list of rules for each type, and the first rule whose conditions all hold applies:
+
+    [gpu.tables.reshaped_only_rhs]
+    float32 = [["m = 1, n <= 2548", "m0=1, n0=2, k0=16"], ["", "m0=4, n0=4, k0=4"]]
+"""
+
+import operator
+import re
+
+from acl_tvm.errors import Error
+from acl_tvm.schedules.opencl.machine import gpu_of
+from acl_tvm.schedules.opencl.plan import sizes_of
+from acl_tvm.schedules.registry import Job
+
+COMPARE = {"<=": operator.le, "<": operator.lt, "=": operator.eq, ">=": operator.ge, ">": operator.gt}
+ROWS = {"float32": "float32", "float16": "float16", "bfloat16": "float32", "int8": "int8", "uint8": "int8"}
+
+
+def lookup(job: Job, table: str) -> str | None:
+    """Return the text of the first rule that applies to the job, if the target has one."""
+    row, measures = ROWS[job.pattern.rhs.dtype], _measures(job)
+    try:
+        for conditions, answer in gpu_of(job).tables.get(table, {}).get(row, []):
+            if all(_holds(condition, measures) for condition in conditions.split(",") if condition.strip()):
+                return str(answer)
+    except (AttributeError, KeyError, TypeError, ValueError):
+        raise Error(
+            f"target {job.target.name}: gpu.tables.{table}.{row} must be a list of [conditions, choice], with "
+            f"conditions such as 'm <= 64, n > 8' over {', '.join(measures)}"
+        ) from None
+    return None
+
+
+def _holds(condition: str, measures: dict[str, float]) -> bool:
+    name, sign, number = map(str.strip, re.split(r"([<>]=?|=)", condition))
+    return bool(COMPARE[sign](measures[name], float(number)))
+
+
+def _measures(job: Job) -> dict[str, float]:
+    sizes = sizes_of(job)
+    outputs = sizes.multis * sizes.m * sizes.n
+    return {
+        "m": sizes.m,
+        "n": sizes.n,
+        "k": sizes.k,
+        "k % 4": sizes.length % 4,
+        "k % 16": sizes.length % 16,
+        "m / n": sizes.m / sizes.n,
+        "n / k": sizes.n / sizes.k,
+        "outputs": outputs,
+        "outputs / units": outputs / gpu_of(job).compute_units,
+        "constant": job.pattern.rhs.constant,
+    }
