@@ -25,19 +25,19 @@ _LATER = {
 _LOADER = {"aarch64": "/lib/ld-linux-aarch64.so.1", "x86_64": "/lib64/ld-linux-x86-64.so.2"}
 
 
-def link_library(arch: str, objects: Sequence[bytes], *flags: str) -> bytes:
-    """Return a shared library that needs nothing but glibc."""
-    return _link(arch, objects, "-shared", "-Bsymbolic", "-zdefs", *flags)
+def library_flags(arch: str) -> list[str | Path]:
+    """Return lld's options for a shared library that needs nothing but glibc."""
+    return ["-shared", "-Bsymbolic", "-zdefs", *_libraries(arch)]
 
 
 def link_program(arch: str, objects: Sequence[bytes]) -> bytes:
     """Return a program that needs nothing but glibc."""
     start = toolchain.runtime_object(arch, "hosted.c")
-    return _link(arch, [start, *objects], "-pie", f"--dynamic-linker={_LOADER[arch]}")
+    return toolchain.link([start, *objects], "-pie", f"--dynamic-linker={_LOADER[arch]}", *_libraries(arch))
 
 
-def _link(arch: str, objects: Sequence[bytes], *flags: str) -> bytes:
-    return toolchain.link(objects, *flags, "-znow", "--as-needed", *(_stub(arch, name) for name in _FUNCTIONS))
+def _libraries(arch: str) -> list[str | Path]:
+    return ["-znow", "--as-needed", *(_stub(arch, name) for name in _FUNCTIONS)]
 
 
 def _stub(arch: str, library: str) -> Path:

@@ -74,12 +74,16 @@ def runtime_object(arch: str, file: str, *flags: str) -> bytes:
     return cache.fetch(key, lambda: compile_c(arch, f'#include "{file}"', "-O2", *flags))
 
 
+def link_files(objects: Sequence[Path], output: Path, *flags: str | Path) -> None:
+    options = ("--gc-sections", "--threads=1", "--eh-frame-hdr", "-znoexecstack", "-o", output)
+    run(zig(), "ld.lld", *options, *objects, *flags)
+
+
 def link(objects: Sequence[bytes], *flags: str | Path) -> bytes:
     """Return the library or program that lld makes of the objects."""
-    with tempfile.TemporaryDirectory(prefix="acl-tvm-") as name:
-        folder, files = Path(name), [f"{index}.o" for index in range(len(objects))]
+    with tempfile.TemporaryDirectory(prefix="acl-tvm-") as folder:
+        files, output = [Path(folder, f"{index}.o") for index in range(len(objects))], Path(folder, "linked")
         for file, code in zip(files, objects, strict=True):
-            (folder / file).write_bytes(code)
-        options = ("--gc-sections", "--threads=1", "--eh-frame-hdr", "-znoexecstack", "-o", "linked")
-        run(zig(), "ld.lld", *options, *files, *flags, cwd=folder)
-        return (folder / "linked").read_bytes()
+            file.write_bytes(code)
+        link_files(files, output, *flags)
+        return output.read_bytes()

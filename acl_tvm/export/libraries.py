@@ -20,8 +20,7 @@ def build(arch: str, folder: Path, name: str, library: Path, *kernels: Path) -> 
         options = ("-shared", "-pthread", f"-Wl,-soname,{shared.name},--gc-sections,--as-needed")
         toolchain.run(*compiler, *options, *objects, "-ldl", "-o", shared)
     else:
-        code = [path.read_bytes() for path in objects]
-        shared.write_bytes(glibc.link_library(arch, code, f"-soname={shared.name}"))
+        toolchain.link_files(objects, shared, f"-soname={shared.name}", *glibc.library_flags(arch))
     unit.unlink()
 
 

@@ -32,6 +32,15 @@ def digest(content: bytes) -> str:
     return hashlib.sha256(content).hexdigest()
 
 
+def file_digest(path: Path) -> str:
+    """Return `digest` of a file, without holding all of it."""
+    hashed = hashlib.sha256()
+    with path.open("rb") as stream:
+        while chunk := stream.read(1 << 20):
+            hashed.update(chunk)
+    return hashed.hexdigest()
+
+
 def write(lowered: Lowered, folder: Path, name: str, several: bool, files: list[Path]) -> None:
     target = lowered.target
     manifest = Manifest(
@@ -44,7 +53,7 @@ def write(lowered: Lowered, folder: Path, name: str, several: bool, files: list[
         lowered.inputs,
         lowered.outputs,
         several or len(lowered.outputs) != 1,
-        {path.relative_to(folder).as_posix(): digest(path.read_bytes()) for path in files},
+        {path.relative_to(folder).as_posix(): file_digest(path) for path in files},
     )
     fields = {"format_version": FORMAT, **asdict(manifest)}
     text = json.dumps(fields | {"checksum": _checksum(fields)}, indent=2)

@@ -35,7 +35,7 @@ class RpcRunner(DriverRunner):
         self.address, self.place = address, str(address)
 
     def link(self, arch: str, objects: list[bytes]) -> bytes:
-        return glibc.link_library(arch, [toolchain.runtime_object(arch, "rpc.c"), *objects])
+        return toolchain.link([toolchain.runtime_object(arch, "rpc.c"), *objects], *glibc.library_flags(arch))
 
     def execute(self, arguments: list[str], inputs: list[memoryview], silence: int) -> process.Finished:
         """Given one argument in place of the driver's, this runs it as a shell script."""
