@@ -11,7 +11,7 @@ class Loaded(Executable):
 
     def __init__(self, library: Library) -> None:
         about = library.manifest
-        super().__init__(about.inputs, about.outputs, library, several=len(about.outputs) > 1)
+        super().__init__(about.inputs, about.outputs, library, several=about.several)
         self._explanation = library.explanation
 
     def explain(self) -> str:

@@ -49,7 +49,7 @@ class Program(Executable):
         """Write a library for the target, with its header, manifest and CMake file."""
         from acl_tvm.export import export
 
-        export(self.lowered, directory, name, describe(self.lowered, self.reports))
+        export(self.lowered, directory, name, describe(self.lowered, self.reports), self._several)
         return Path(directory)
 
     def __repr__(self) -> str:

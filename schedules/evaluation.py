@@ -9,7 +9,7 @@ import tvm_ffi
 from tvm import ir, tirx
 
 from acl_tvm.graph.primitives import PORTABLE, Expr, const, dtype_of, lanes_of, storage
-from acl_tvm.graph.tensor import Tensor, loaded, ravel, unravel
+from acl_tvm.graph.tensor import Tensor, loaded, ravel, reindex
 from acl_tvm.schedules.statements import as_index, floor_divide, vector_type
 
 if TYPE_CHECKING:
@@ -71,8 +71,7 @@ class Evaluation:
             return self._gather(tensor, indices)
         symbolic = [index.expr if isinstance(index, Index) else index for index in indices]
         if computed and tensor.viewed is not None:
-            position = nest.simplify(ravel(symbolic, tensor.shape))
-            return self.read(tensor.viewed, self.indices(unravel(position, tensor.viewed.shape)))
+            return self._through_views(tensor, symbolic)
         if tensor.free and computed:
             return self._stage(tensor, indices)
         place = symbolic if computed else nest.simplify(ravel(symbolic, tensor.shape))
@@ -147,6 +146,20 @@ class Evaluation:
             self._alive.append(expr)
             scope[address] = self._evaluate(expr, scope)
         return scope[address]
+
+    def _through_views(self, tensor: Tensor, indices: Sequence[Expr]) -> Value:
+        source, nest = tensor, self.nest
+        while (
+            source.viewed is not None
+            and source not in nest.provided
+            and (source is tensor or not source.stored)
+        ):
+            source = source.viewed
+        if source.stored and source not in nest.provided:  # memory is flat, so only the position matters
+            return self.read(
+                source, [*self.indices([0] * (source.ndim - 1) + [ravel(indices, tensor.shape)])][: source.ndim]
+            )
+        return self.read(source, self.indices(reindex(indices, tensor.shape, source.shape)))
 
     def _stage(self, tensor: Tensor, indices: Sequence[Value]) -> Value:
         if tensor.reduction is not None:

@@ -13,10 +13,11 @@ import tvm_ffi
 from tvm import sym, tirx
 
 from acl_tvm.graph.primitives import Expr, const, dtype_of, lanes_of, storage
-from acl_tvm.graph.tensor import Tensor, ravel, unravel
+from acl_tvm.graph.tensor import Tensor, ravel, reindex
 from acl_tvm.lowered import CpuKernel, GpuKernel
-from acl_tvm.schedules.evaluation import Evaluation, Lanes
+from acl_tvm.schedules.evaluation import Evaluation, Lanes, scope_of
 from acl_tvm.schedules.statements import Statements, as_index, vector_type
+from acl_tvm.spec import Shape
 from acl_tvm.targets.description import Target
 
 
@@ -53,12 +54,19 @@ class Nest(Statements, ABC):
         evaluation = Evaluation(self, lanes or self.scalar)
         return evaluation.spread(evaluation.read(tensor, evaluation.indices(indices)))
 
-    def write(self, tensor: Tensor, indices: Sequence[Expr], value: Expr, lanes: Lanes | None = None) -> None:
-        """Store the valid lanes of a value."""
+    def write(
+        self,
+        tensor: Tensor,
+        indices: Sequence[Expr],
+        value: Expr,
+        lanes: Lanes | None = None,
+        shape: Shape | None = None,
+    ) -> None:
+        """Store the valid lanes of a value. The indices are into the tensor's shape, or into `shape`."""
         lanes = lanes or self.scalar
         if tensor.dtype == "bool":
             value = self.cast(value, "uint8")
-        position = self.simplify(ravel(indices, tensor.shape))
+        position = self.simplify(ravel(indices, tensor.shape if shape is None else shape))
         start, stride = self.line(position, lanes)
         if stride == 1 or lanes.valid == 1:
             self.store(tensor, start, value, lanes.valid)
@@ -68,10 +76,17 @@ class Nest(Statements, ABC):
 
     def finish(self, anchor: Tensor, indices: Sequence[Expr], value: Expr, lanes: Lanes | None = None) -> None:
         """Given the anchor's elements, compute everything fused after it and store the output's."""
-        if anchor.shape != self.output.shape:
-            indices = unravel(self.simplify(ravel(indices, anchor.shape)), self.output.shape)
         with self.providing({anchor: value}):
-            self.produce(indices, lanes)
+            result = self.read(self.output, reindex(indices, anchor.shape, self.output.shape), lanes)
+        self.write(self.output, indices, result, lanes, anchor.shape)
+
+    def apply(
+        self, formula: Callable[[Sequence[Expr]], Sequence[Expr]], values: Sequence[Expr], lanes: Lanes
+    ) -> list[Expr]:
+        """Compute a TE formula of several scalars on vectors that are already in registers."""
+        variables, evaluation = [tirx.Var("x", dtype_of(value)) for value in values], Evaluation(self, lanes)
+        scope = scope_of(variables, values)
+        return [evaluation.spread(evaluation.evaluate(result, scope)) for result in formula(variables)]
 
     def produce(self, indices: Sequence[Expr], lanes: Lanes | None = None) -> None:
         """Compute and store elements of the output."""

@@ -109,6 +109,18 @@ class Statements:
         for whole in self.branch(as_index(index) < extent // size):
             yield (index * size, size) if whole else (extent - extent % size, extent % size)
 
+    def block_of_tiles(
+        self, block: Expr, count: int, extent: int, size: int
+    ) -> Iterator[tuple[Expr, Expr, int]]:
+        """Loop over block number `block` of `count` tiles. Yields (the tile's number in the block, start, size)."""
+        first, whole = block * count, extent // size
+        for slot in self.loop(tirx.min(as_index(count), whole - first)):
+            for _ in self.assuming(as_index(first + slot) < whole):
+                yield slot, (first + slot) * size, size
+        if extent % size:
+            for _ in self.when(as_index(block) >= whole // count):
+                yield whole % count, whole * size, extent % size
+
     def branch(self, condition: Expr) -> Iterator[bool]:
         """Yield True and then False, each inside its arm. An arm that cannot be reached is left out."""
         if (decided := self.decide(condition)) is not None:
@@ -171,6 +183,15 @@ class Statements:
         finally:
             self._blocks.pop()
             self.known = self.known.parents
+
+    @contextmanager
+    def afresh(self) -> Iterator[None]:
+        """Load and compute again what is already known, instead of holding it in a register until here."""
+        known, self.known = self.known, ChainMap()
+        try:
+            yield
+        finally:
+            self.known = known
 
     def body(self) -> Any:
         return sequence(self._blocks[0])

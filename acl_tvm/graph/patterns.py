@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from acl_tvm.graph.primitives import Expr
 from acl_tvm.graph.tensor import Pattern, Tensor
 
 
@@ -15,6 +16,10 @@ class Sweep(NamedTuple):
     before: int  # padding
     after: int
     outputs: int
+
+    def cell(self, output: Expr, offset: Expr) -> Expr:
+        """Return the input index of one cell of an output's window. It may lie in the padding."""
+        return output * self.stride + offset * self.dilation - self.before
 
     @property
     def span(self) -> int:

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterable, Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass, fields
 from functools import cached_property
+from itertools import pairwise
 from typing import Any, NamedTuple, NoReturn
 from weakref import WeakValueDictionary
 
@@ -193,7 +194,7 @@ def view(source: Tensor, spec: Spec | Shape) -> Tensor:
     spec = spec if isinstance(spec, Spec) else source.spec.reshaped(spec)
     if spec == source.spec:
         return source
-    tensor = compute(spec, lambda *indices: source(*unravel(ravel(indices, spec.shape), source.shape)))
+    tensor = compute(spec, lambda *indices: source(*reindex(indices, spec.shape, source.shape)))
     tensor.viewed = source
     return tensor
 
@@ -213,6 +214,22 @@ def unravel(position: Expr, shape: Sequence[int]) -> tuple[Expr, ...]:
         index = position // max(math.prod(shape[axis + 1 :]), 1)
         indices.append(0 if extent <= 1 else index % extent if math.prod(shape[:axis]) > 1 else index)
     return tuple(indices)
+
+
+def reindex(indices: Sequence[Expr], shape: Shape, other: Shape) -> tuple[Expr, ...]:
+    """Return where an element lies under another shape. Axes mix only where the reshape mixes them."""
+    ends = [{math.prod(each[:axis]): axis for axis in range(len(each) + 1)} for each in (shape, other)]
+    cuts = [(0, 0), *((ends[0][size], ends[1][size]) for size in sorted(ends[0].keys() & ends[1].keys()))]
+    if not math.prod(shape):
+        return (0,) * len(other)
+    pieces = (unravel(ravel(indices[a:b], shape[a:b]), other[c:d]) for (a, c), (b, d) in pairwise(cuts))
+    return tuple(index for piece in pieces for index in piece)
+
+
+def inside(indices: Sequence[Expr], extents: Sequence[int]) -> Expr:
+    """Whether each index lies within its extent."""
+    pairs = zip((tirx.IntImm("int32", x) if isinstance(x, int) else x for x in indices), extents, strict=True)
+    return tirx.all(*(bound for index, extent in pairs for bound in (index >= 0, index < extent)))
 
 
 def broadcast_index(indices: Sequence[Expr], shape: Shape) -> tuple[Expr, ...]:

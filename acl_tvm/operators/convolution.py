@@ -26,10 +26,7 @@ def tap(
     channel: Expr,
 ) -> Expr:
     """Read one cell of the window at an output position. Padding holds what stands for zero."""
-    cell = [
-        index * sweep.stride + offset * sweep.dilation - sweep.before
-        for index, offset, sweep in zip(at, offsets, window, strict=True)
-    ]
+    cell = [sweep.cell(index, offset) for index, offset, sweep in zip(at, offsets, window, strict=True)]
     zero = const(image.spec.zero_point, storage(image.dtype))
     return tirx.if_then_else(inside(cell, image.shape[1:-1]), image(batch, *cell, channel), zero)
 

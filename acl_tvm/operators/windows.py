@@ -3,12 +3,10 @@
 from collections.abc import Sequence
 from typing import Any
 
-from tvm import tirx
-
 from acl_tvm.errors import Error, one_of
 from acl_tvm.graph.patterns import Sweep
-from acl_tvm.graph.primitives import Expr
 from acl_tvm.graph.tensor import Tensor, compute
+from acl_tvm.graph.tensor import inside as inside
 from acl_tvm.operators.checks import whole
 from acl_tvm.spec import Shape, Spec
 
@@ -56,17 +54,6 @@ def sweeps(
         )  # a window must start before the padding
         result.append(Sweep(cells, step, gap, before, after, outputs))
     return result
-
-
-def inside(indices: Sequence[Expr], extents: Sequence[int]) -> Expr:
-    """Whether each index lies within its extent."""
-    return tirx.all(
-        *(
-            bound
-            for index, extent in zip(indices, extents, strict=True)
-            for bound in (index >= 0, index < extent)
-        )
-    )
 
 
 def permuted(x: Tensor, axes: Sequence[int]) -> Tensor:

@@ -8,7 +8,7 @@ from typing import NamedTuple
 from tvm import tirx
 
 from acl_tvm.graph.primitives import Expr
-from acl_tvm.graph.tensor import unravel
+from acl_tvm.graph.tensor import Tensor, unravel
 from acl_tvm.schedules.cpu import operands
 from acl_tvm.schedules.cpu.nest import CpuNest
 from acl_tvm.schedules.cpu.packing import pack_along_k, pack_along_p, panels
@@ -25,14 +25,21 @@ from acl_tvm.spec import Spec
 UNROLLED_MULTIPLIES = 256  # a shorter K has no loop
 
 
-class Block(NamedTuple):
-    """Where in the loop nest a tile is."""
-
+class Task(NamedTuple):
     z: Expr
+    column_block: Expr
+    batch: Expr
     row_block: Expr
+
+
+class Block(NamedTuple):
+    """One block of K within a task."""
+
+    task: Task
+    number: Expr
     first_run: Expr
-    first_k: Expr  # of the block, within its runs
-    last: Expr  # whether the block ends its runs
+    first_k: Expr  # within its runs
+    last: Expr  # whether it ends its runs
 
 
 class Rows(NamedTuple):
@@ -52,7 +59,8 @@ class Core:
 
     def __post_init__(self) -> None:
         plan, unit, product = self.plan, self.plan.unit, self.job.pattern
-        self.lhs = converted(product.lhs, unit.lhs)
+        self.lhs = converted(self.source(), unit.lhs)
+        self.reads_past = False  # whether `elements` has room for whole vectors at the end of a run
         self.rhs = converted(product.rhs, unit.rhs, centred=True)
         self.bias, self.row_terms = offsets(product, self.lhs.spec.zero_point, self.rhs.spec.zero_point)
         if plan.rhs == "packed":
@@ -75,56 +83,46 @@ class Core:
     def emit(self) -> None:
         nest, plan, problem = self.nest, self.plan, self.plan.problem
         pieces = ceil_div(problem.depth, plan.block_depth)
-        # GemmNative's window: blocks of M (batches included) go fastest, then blocks of N, then multis.
-        for task in nest.tasks(plan.tasks, plan.threads):
-            z, column_block, row_block = map(
-                nest.let, unravel(task, (problem.multis, plan.column_blocks, plan.row_blocks))
-            )
-            self.begin(z, row_block)
-            for index in nest.loop(plan.depth_blocks, name="block"):
-                piece = nest.let(index % pieces)
+        # GemmNative's window: blocks of M go fastest, then batches, then blocks of N, then multis.
+        window = problem.multis, plan.column_blocks, problem.batches, plan.row_blocks
+        for index in nest.tasks(plan.tasks, plan.threads):
+            self.begin(task := Task(*map(nest.let, unravel(index, window))))
+            for number in nest.loop(plan.depth_blocks, name="block"):
+                runs, piece = nest.let(number // pieces), nest.let(number % pieces)
                 block = Block(
-                    z,
-                    row_block,
-                    nest.let(index // pieces * plan.block_runs),
-                    piece * plan.block_depth,
-                    piece >= pieces - 1,
+                    task, number, runs * plan.block_runs, piece * plan.block_depth, piece >= pieces - 1
                 )
                 if plan.lhs != "in_place":
-                    for rows in self.row_tiles(row_block):
+                    for rows in self.row_tiles(task):
                         self.pack(block, rows)
-                for panel, n, columns in self.tiles(
-                    column_block, plan.block_panels, problem.columns, plan.columns
+                for panel in nest.block_of_tiles(
+                    task.column_block, plan.block_panels, problem.columns, plan.columns
                 ):
-                    for rows in self.row_tiles(row_block):
-                        self.tile(index, block, rows, panel, n, columns)
+                    for rows in self.row_tiles(task):
+                        self.tile(block, rows, *panel)
 
-    def begin(self, z: Expr, row_block: Expr) -> None:
+    def source(self) -> Tensor:
+        """Return the tensor that the lhs is read from."""
+        return self.job.pattern.lhs  # type: ignore[no-any-return]
+
+    def begin(self, task: Task) -> None:
         """Prepare what `elements` needs for a block of rows."""
 
     def elements(self, block: Block, rows: Rows, run: Expr) -> operands.Elements:
         """Return the reader of a tile's rows of the lhs, in the unit's type."""
-        return lambda p, k, lanes: self.nest.read(self.lhs, (block.z, rows.first + p, k), lanes)
+        return lambda p, k, lanes: self.nest.read(self.lhs, (block.task.z, rows.first + p, k), lanes)
 
-    def tiles(self, block: Expr, count: int, extent: int, size: int) -> Iterator[tuple[Expr, Expr, int]]:
-        """Loop over a block of `count` tiles along an axis. Yields (number in the block, start, size)."""
-        nest, first, whole = self.nest, block * count, extent // size
-        for slot in nest.loop(tirx.min(as_index(count), whole - first)):
-            for _ in nest.assuming(first + slot < whole):
-                yield slot, (first + slot) * size, size
-        if extent % size:
-            for _ in nest.when(as_index(block) >= whole // count):
-                yield whole % count, whole * size, extent % size
-
-    def row_tiles(self, row_block: Expr) -> Iterator[Rows]:
-        plan, problem = self.plan, self.plan.problem
+    def row_tiles(self, task: Task) -> Iterator[Rows]:
+        nest, plan, problem = self.nest, self.plan, self.plan.problem
         if problem.lines == 1:
-            for slot, first, count in self.tiles(row_block, plan.block_rows, problem.length, plan.rows):
+            for slot, first, count in nest.block_of_tiles(
+                task.row_block, plan.block_rows, problem.length, plan.rows
+            ):
                 yield Rows(slot, 0, first, count)
             return
         each = ceil_div(problem.length, plan.rows)
-        for number, line, _ in self.tiles(row_block, plan.block_rows, problem.lines, 1):
-            for slot, first, count in self.tiles(0, each, problem.length, plan.rows):
+        for number, line, _ in nest.block_of_tiles(task.row_block, plan.block_rows, problem.lines, 1):
+            for slot, first, count in nest.block_of_tiles(0, each, problem.length, plan.rows):
                 yield Rows(number * each + slot, line, first, count)
 
     def chunks(self, block: Block, size: int, unrolled: bool = False) -> Iterator[tuple[Expr, int]]:
@@ -156,10 +154,7 @@ class Core:
             if plan.lhs == "copied":
                 for row in nest.loop(rows.count):
                     self.copy_row(block, rows, run, row)
-            elif (
-                stride(self.job, self.job.pattern.lhs, 2) != 1
-                and stride(self.job, self.job.pattern.lhs, 1) == 1
-            ):
+            elif stride(self.job, self.source(), 2) != 1 and stride(self.job, self.source(), 1) == 1:
                 for k, count in self.chunks(block, unit.depth):
                     pack_along_p(nest, elements, put, rows.count, self.height, k, count, unit.depth, span)
             else:
@@ -175,15 +170,15 @@ class Core:
             lanes = self.nest.lanes(count)
             self._put(rows.slot, run, row, k + lanes.index, read(k + lanes.index, lanes), lanes)
 
-    def tile(self, index: Expr, block: Block, rows: Rows, panel: Expr, n: Expr, columns: int) -> None:
-        nest, plan, problem, z = self.nest, self.plan, self.plan.problem, block.z
+    def tile(self, block: Block, rows: Rows, panel: Expr, n: Expr, columns: int) -> None:
+        nest, plan, problem, z = self.nest, self.plan, self.plan.problem, block.task.z
         tile, slot, bias, row_terms = (
             Tile(nest, plan.unit, rows.count, columns),
             panel * plan.block_tiles + rows.slot,
             self.bias,
             self.row_terms,
         )
-        for first in nest.branch(as_index(index) < 1):
+        for first in nest.branch(as_index(block.number) < 1):
             if not first:
                 tile.restore(self.sums, slot)
             elif bias is not None:
@@ -193,8 +188,8 @@ class Core:
             lhs, rhs = self._lhs(block, rows, run), self._rhs(block, block.first_run + run, n, columns)
             for k, count in self.chunks(block, plan.chunk, unrolled=multiplies <= UNROLLED_MULTIPLIES):
                 tile.multiply(lhs, rhs, k, count)
-        m = rows.line * problem.length + rows.first
-        for last in nest.branch(as_index(index) >= plan.depth_blocks - 1):
+        m = (block.task.batch * problem.lines + rows.line) * problem.length + rows.first
+        for last in nest.branch(as_index(block.number) >= plan.depth_blocks - 1):
             if not last:
                 tile.save(self.sums, slot)
                 continue
@@ -214,14 +209,19 @@ class Core:
         if plan.lhs == "transposed":
             return operands.lhs_in_panel(nest, plan.unit, in_strip)
         if plan.lhs == "copied":
-            return operands.lhs_in_rows(nest, plan.unit, in_strip, rows.count, plan.span)
+            return operands.lhs_in_rows(nest, plan.unit, in_strip, rows.count, plan.span, slack=True)
         elements = self.elements(block, rows, block.first_run + run)
         return operands.lhs_in_rows(
-            nest, plan.unit, lambda p, k, lanes: elements(p, block.first_k + k, lanes), rows.count, plan.span
+            nest,
+            plan.unit,
+            lambda p, k, lanes: elements(p, block.first_k + k, lanes),
+            rows.count,
+            plan.span,
+            self.reads_past,
         )
 
     def _rhs(self, block: Block, run: Expr, n: Expr, columns: int) -> operands.Rhs:
-        nest, plan, z = self.nest, self.plan, block.z
+        nest, plan, z = self.nest, self.plan, block.task.z
         if plan.rhs == "in_place":
             return operands.rhs_in_place(
                 nest,

@@ -8,6 +8,7 @@ from weakref import WeakKeyDictionary
 
 import numpy as np
 
+from acl_tvm.graph.tensor import Tensor
 from acl_tvm.schedules.cpu.core import Core
 from acl_tvm.schedules.cpu.nest import CpuNest, threads_for
 from acl_tvm.schedules.cpu.plan import Plan, Problem
@@ -27,7 +28,6 @@ class Gemm(Schedule):
     """Knobs: the instruction, a tile of `rows` by `columns`, the cache blocks and the threads."""
 
     backend, family = "cpu", "product"
-    core = Core
     lhs_forms: Sequence[str] = ("in_place",)
     rhs_form = "packed"
     heights: Sequence[int] = range(1, 9)
@@ -35,25 +35,31 @@ class Gemm(Schedule):
     def __init__(self) -> None:
         self._jobs: WeakKeyDictionary[Job, tuple[Problem, dict[str, Unit | str]]] = WeakKeyDictionary()
 
+    def core(self, job: Job, plan: Plan, nest: CpuNest) -> Core:
+        return Core(job, plan, nest)
+
+    def forms(self, job: Job) -> Sequence[str]:
+        return [form for form in self.lhs_forms if form != "transposed" or job.target.cpu.arch == "aarch64"]
+
+    def lhs_of(self, job: Job) -> Tensor:
+        """Return the tensor that the lhs is read from."""
+        return job.pattern.lhs  # type: ignore[no-any-return]
+
     def problem(self, job: Job) -> Problem:
-        """Describe the job, or decline it."""
-        lhs, rhs, root = job.pattern.lhs, job.pattern.rhs, job.root
-        (multis, rows, depth), size = lhs.shape, np.dtype(lhs.dtype).itemsize
+        lhs, rhs = self.lhs_of(job), job.pattern.rhs
+        (multis, rows, depth), size = job.pattern.lhs.shape, np.dtype(lhs.dtype).itemsize
         return Problem(
             cpu=job.target.cpu,
             multis=multis,
-            lines=1,
             length=rows,
             columns=rhs.shape[2],
-            runs=1,
             depth=depth,
-            lhs_type=lhs.dtype if job.family != "product" or stride(job, lhs, 2) == 1 else "strided",
+            lhs_type=lhs.dtype if stride(job, lhs, lhs.ndim - 1) == 1 else "strided",
             lhs_bytes=size,
             lhs_stride=depth * size,
-            lhs_reuse=1,
             rhs_bytes=np.dtype(rhs.dtype).itemsize,
             rhs_constant=rhs.constant,
-            output_bytes=np.dtype(root.dtype).itemsize,
+            output_bytes=np.dtype(job.root.dtype).itemsize,
             epilogue=sum(5 if member.spec.quantized else 1 for member in job.group.members if not member.free)
             - 1,
         )
@@ -139,8 +145,7 @@ class Gemm(Schedule):
     def _tiles(self, job: Job) -> Iterator[Knobs]:
         """Yield every tile whose sums and operands fit the registers."""
         cpu, units = job.target.cpu, self._describe(job)[1].values()
-        forms = [form for form in self.lhs_forms if form != "transposed" or cpu.arch == "aarch64"]
-        for unit, form, rows, vectors in itertools.product(units, forms, self.heights, range(1, 13)):
+        for unit, form, rows, vectors in itertools.product(units, self.forms(job), self.heights, range(1, 13)):
             if isinstance(unit, Unit) and (vectors <= 6 or rows <= 2):
                 knobs = {"instruction": unit.name, "rows": rows, "columns": vectors * unit.lanes}
                 knobs |= {"lhs": form} if len(self.lhs_forms) > 1 else {}

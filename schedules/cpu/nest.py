@@ -27,6 +27,15 @@ NEON = {
     "saturating_shift": "sqshl",
     "round_to_int": "fcvtns",
 }
+LLVM_TYPES = {"float32": "float", "float16": "half", "int32": "i32"}
+BARRIER = """define linkonce_odr i32 @barrier() alwaysinline {
+  call void asm sideeffect "", "~{memory}"()
+  ret i32 0
+}"""
+PIN = """define linkonce_odr {vector} @{name}({vector} %x) alwaysinline {{
+  %y = call {vector} asm sideeffect "", "={kind},0,~{{memory}}"({vector} %x)
+  ret {vector} %y
+}}"""
 
 
 def threads_for(job: Job, cycles: float) -> int:
@@ -79,6 +88,42 @@ class CpuNest(Nest):
 
     def intrinsic(self, name: str, dtype: str, *operands: Expr) -> Expr:
         return self.bind(tirx.call_llvm_pure_intrin(dtype, name, *operands))
+
+    def barrier(self) -> None:
+        """Keep loads on their side of this point. LLVM would hoist and share them until registers spill."""
+        self.imports[BARRIER] = None
+        self.add(tirx.Evaluate(tirx.call_extern("int32", "barrier")))
+
+    def pinned(self, value: Expr) -> Expr:
+        """Have a vector finished, in a register, before anything after this point is loaded."""
+        if "sve" in self.features:  # whose registers a fixed vector cannot name
+            self.barrier()
+            return value
+        dtype, kind = str(value.ty.dtype), "w" if self.cpu.arch == "aarch64" else "v"
+        vector = f"<{lanes_of(value)} x {LLVM_TYPES[dtype_of(value)]}>"
+        self.imports[PIN.format(vector=vector, name=f"pin_{dtype}", kind=kind)] = None
+        return self.bind(tirx.call_extern(dtype, f"pin_{dtype}", value))
+
+    def masked(self, value: Expr, condition: Expr) -> Expr:
+        """Return a float32 vector, or zeros unless a condition on indices holds, without a branch."""
+        if (decided := self.decide(condition)) is not None:
+            return value if decided else self.fill(0, "float32", lanes_of(value))
+        mask = self.broadcast(self.bind(-self.lower(self.simplify(condition)).astype("int32")), lanes_of(value))
+        bits = self.operate(tirx.BitwiseAnd, self.reinterpret(value, str(mask.ty.dtype)), mask)
+        return self.reinterpret(bits, str(value.ty.dtype))
+
+    def interleave(self, vectors: Sequence[Expr], group: int) -> list[Expr]:
+        """Transpose a power of two of vectors, moving `group` lanes as one, in rounds of zip1 and zip2."""
+        vectors, count = list(vectors), lanes_of(vectors[0])
+        if 1 < group < count:  # as wider lanes, or LLVM merges the rounds into table look-ups
+            dtype, bits = str(vectors[0].ty.dtype), vectors[0].ty.dtype.bits * group
+            words = [self.reinterpret(vector, f"int{bits}x{count // group}") for vector in vectors]
+            return [self.reinterpret(vector, dtype) for vector in self.interleave(words, 1)]
+        zipped = [side * count + lane for lane in range(count) for side in (0, 1)]
+        for _ in range((len(vectors).bit_length() - 1) * (group < count)):
+            pairs = zip(vectors[: len(vectors) // 2], vectors[len(vectors) // 2 :], strict=True)
+            vectors = [self.shuffle(pair, zipped[half : half + count]) for pair in pairs for half in (0, count)]
+        return vectors
 
     def operate(self, kind: type, *operands: Expr) -> Expr:
         if not dtype_of(operands[0]).startswith("float") or kind not in (tirx.Mul, tirx.Min, tirx.Max):

@@ -1,6 +1,7 @@
 """How the GEMM micro-kernel gets its operands: from where they lie, or from packed panels."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
+from functools import cache
 from typing import TypeAlias
 
 from acl_tvm.graph.primitives import Expr, dtype_of, lanes_of
@@ -10,30 +11,15 @@ from acl_tvm.schedules.evaluation import Lanes
 
 # An operand's elements at (p, k), where p is a row of the lhs or a column of the rhs; either may hold the lanes.
 Elements: TypeAlias = Callable[[Expr, Expr, Lanes], Expr]
-# For `count` values of k from a first one: each step's (vector, position in it) for each group of rows.
-Lhs: TypeAlias = Callable[[Expr, int], Iterator[Callable[[int], tuple[Expr, int]]]]
 # For the step at k, of which so many values exist: the vector for one register of sums.
 Rhs: TypeAlias = Callable[[Expr, int, int], Expr]
+# For a count of values of k from a first one, and by (step, group of rows): a vector, and the position in it.
+Lhs: TypeAlias = Callable[[Expr, int], Callable[[int, int], tuple[Expr, int]]]
 
 
 def exactly(nest: CpuNest, read: Callable[[Lanes], Expr], valid: int, count: int) -> Expr:
     """Read `valid` lanes into a vector of `count`, with zeros in the rest."""
     return nest.concatenate([nest.concatenate([read(nest.lanes(valid))], valid)], count)
-
-
-def interleave(nest: CpuNest, vectors: Sequence[Expr], group: int) -> list[Expr]:
-    """Transpose a power of two of vectors, moving `group` lanes as one, in rounds that map to zip1 and zip2."""
-    vectors, count = list(vectors), lanes_of(vectors[0])
-    zipped = [
-        side * count + start + lane
-        for start in range(0, count, group)
-        for side in (0, 1)
-        for lane in range(group)
-    ]
-    for _ in range(len(vectors).bit_length() - 1):
-        pairs = zip(vectors[: len(vectors) // 2], vectors[len(vectors) // 2 :], strict=True)
-        vectors = [nest.shuffle(pair, zipped[half : half + count]) for pair in pairs for half in (0, count)]
-    return vectors
 
 
 def along_k(nest: CpuNest, elements: Elements, rows: int, k: Expr, count: int, span: int) -> list[Expr]:
@@ -47,7 +33,7 @@ def transposed(nest: CpuNest, vectors: Sequence[Expr], depth: int) -> list[list[
     """Turn rows of several steps each into, for each step, vectors of several rows each. Spare rows are zero."""
     steps = lanes_of(vectors[0]) // depth
     rows = [*vectors, *[nest.fill(0, dtype_of(vectors[0]), steps * depth)] * (-len(vectors) % steps)]
-    squares = [interleave(nest, rows[first : first + steps], depth) for first in range(0, len(rows), steps)]
+    squares = [nest.interleave(rows[first : first + steps], depth) for first in range(0, len(rows), steps)]
     return [[square[step] for square in squares] for step in range(steps)]
 
 
@@ -59,44 +45,46 @@ def along_p(
         exactly(nest, lambda lanes, q=q: elements(first + lanes.index, k + q, lanes), valid, count)
         for q in range(present)
     ]  # type: ignore[misc]
-    return interleave(nest, [*rows, *[nest.fill(0, dtype_of(rows[0]), count)] * (depth - present)], 1)
+    return nest.interleave([*rows, *[nest.fill(0, dtype_of(rows[0]), count)] * (depth - present)], 1)
 
 
-def lhs_in_rows(nest: CpuNest, unit: Unit, elements: Elements, rows: int, span: int) -> Lhs:
-    """Read each row where it lies, `span` values of k at a time."""
+def lhs_in_rows(
+    nest: CpuNest, unit: Unit, elements: Elements, rows: int, span: int, slack: bool = False
+) -> Lhs:
+    """Read each row where it lies, `span` values of k at a time. With `slack`, a load may run past its end."""
+    steps, slack = span // unit.depth, slack and unit.lhs != "bfloat16"  # a stray NaN times 0 would be NaN
 
-    def steps(first: Expr, count: int) -> Iterator[Callable[[int], tuple[Expr, int]]]:
-        for k in range(0, count, span):
-            present = min(span, count - k)
-            if span == unit.depth and unit.rows == 1:  # a broadcast load, just before its use
-                yield lambda row: (
-                    along_k(nest, lambda _, at, lanes: elements(row, at, lanes), 1, first + k, present, span)[
-                        0
-                    ],
-                    0,
-                )  # noqa: B023
-                continue
-            vectors = along_k(nest, elements, rows, first + k, present, span)
-            pairs = transposed(nest, vectors, unit.depth) if unit.rows == 2 else []
-            for step in range(-(-present // unit.depth)):
-                yield lambda group: (pairs[step][group], 0) if pairs else (vectors[group], step)  # noqa: B023
+    def chunk(first: Expr, count: int) -> Callable[[int, int], tuple[Expr, int]]:
+        @cache
+        def load(part: int, row: int) -> Expr:
+            present = min(span, count - part * span)
+            present = 1 << (present - 1).bit_length() if slack else present
+            return exactly(
+                nest, lambda lanes: elements(row, first + part * span + lanes.index, lanes), present, span
+            )
 
-    return steps
+        @cache
+        def pair(part: int, group: int) -> list[Expr]:
+            return nest.interleave([load(part, min(2 * group + row, rows - 1)) for row in (0, 1)], unit.depth)
+
+        if unit.rows == 2:
+            return lambda step, group: (pair(step // steps, group)[step % steps], 0)
+        return lambda step, row: (load(step // steps, row), step % steps)
+
+    return chunk
 
 
-def lhs_in_panel(nest: CpuNest, unit: Unit, panel: Callable[[Expr, Expr, Lanes], Expr]) -> Lhs:
+def lhs_in_panel(nest: CpuNest, unit: Unit, panel: Elements) -> Lhs:
     """Read a panel of [step][row][depth], by (step, position in the step)."""
     lanes, groups = nest.lanes(unit.steps * unit.depth), unit.steps // unit.rows
 
-    def steps(first: Expr, count: int) -> Iterator[Callable[[int], tuple[Expr, int]]]:
-        for k in range(0, count, unit.depth):
-            step = (first + k) // unit.depth
-            yield lambda group: (
-                panel(step, group // groups * lanes.count + lanes.index, lanes),
-                group % groups,
-            )  # noqa: B023
+    def chunk(first: Expr, _: int) -> Callable[[int, int], tuple[Expr, int]]:
+        load = cache(
+            lambda step, part: panel(first // unit.depth + step, part * lanes.count + lanes.index, lanes)
+        )
+        return lambda step, group: (load(step, group // groups), group % groups)
 
-    return steps
+    return chunk
 
 
 def rhs_in_place(nest: CpuNest, unit: Unit, elements: Elements, columns: int) -> Rhs:
@@ -114,7 +102,7 @@ def rhs_in_place(nest: CpuNest, unit: Unit, elements: Elements, columns: int) ->
     return vector
 
 
-def rhs_in_panel(nest: CpuNest, unit: Unit, panel: Callable[[Expr, Expr, Lanes], Expr]) -> Rhs:
+def rhs_in_panel(nest: CpuNest, unit: Unit, panel: Elements) -> Rhs:
     """Read a panel of [step][column][depth], by (step, position in the step)."""
     lanes = nest.lanes(unit.lanes // unit.rows * unit.depth)
     return lambda k, _, register: panel(k // unit.depth, register * lanes.count + lanes.index, lanes)

@@ -3,7 +3,7 @@
 import math
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Literal
+from typing import Literal, NamedTuple
 
 from acl_tvm.schedules.cpu.nest import THREAD_CYCLES
 from acl_tvm.schedules.cpu.units import Unit
@@ -23,25 +23,36 @@ def evened(extent: int, block: int) -> int:
     return ceil_div(extent, ceil_div(extent, block or extent))
 
 
+class Staging(NamedTuple):
+    """The lines of an image that a block of output lines would be read from, were they copied to scratch."""
+
+    needed: bool
+    stride: int
+    span: int
+    elements: int  # in a line
+
+
 @dataclass(frozen=True)
 class Problem:
     """M is `lines` of `length` rows, and no tile crosses a line. K is `runs` of `depth`, each read as a whole."""
 
     cpu: Cpu
     multis: int
-    lines: int
     length: int
     columns: int
-    runs: int
     depth: int
-    lhs_type: str
-    lhs_bytes: int  # of an element
-    lhs_stride: int  # bytes from one row to the next
-    lhs_reuse: float  # how many rows of the lhs share each element in memory
-    rhs_bytes: int
-    rhs_constant: bool
-    output_bytes: int
-    epilogue: float  # vector instructions for each register of sums
+    batches: int = 1
+    lines: int = 1
+    runs: int = 1
+    lhs_type: str = "float32"  # or "strided"
+    lhs_bytes: int = 4  # of an element
+    lhs_stride: int = 4  # bytes from one row to the next
+    lhs_reuse: float = 1  # how many rows of the lhs share each element in memory
+    rhs_bytes: int = 4
+    rhs_constant: bool = True
+    output_bytes: int = 4
+    epilogue: float = 0  # vector instructions for each register of sums
+    staging: Staging | None = None
 
 
 @dataclass(frozen=True)
@@ -79,7 +90,7 @@ class Plan:
         if self.problem.cpu.arch != "aarch64":
             return groups * across + (min(across, groups) + 1 if groups > 1 else 2) + (unit.slots > 1)
         held = ceil_div(self.rows, unit.steps) if self.lhs == "transposed" else groups * unit.rows
-        return groups * across + held + (unit.depth + 1 if self.rhs == "in_place" and unit.depth > 1 else 1)
+        return groups * across + held + (unit.depth + 1 if self.rhs == "in_place" and unit.depth > 1 else 2)
 
     @cached_property
     def block_rows(self) -> int:
@@ -127,12 +138,26 @@ class Plan:
         return self.problem.runs // self.block_runs * ceil_div(self.problem.depth, self.block_depth)
 
     @cached_property
+    def stages(self) -> bool:
+        """Whether the lines of the image are copied to scratch, which also converts them."""
+        problem = self.problem
+        uneven = problem.depth % self.span % 4 and self.unit.depth > 1
+        return bool(problem.staging and (problem.staging.needed or problem.lhs_type != self.unit.lhs or uneven))
+
+    @cached_property
+    def staged_bytes(self) -> int:
+        if not (self.stages and (staging := self.problem.staging)):
+            return 0
+        lines = (self.block_rows - 1) * (self.problem.lines > 1) * staging.stride + staging.span
+        return lines * staging.elements * self.unit.operand_bytes
+
+    @cached_property
     def tasks(self) -> int:
-        return self.problem.multis * self.row_blocks * self.column_blocks
+        return self.problem.batches * self.problem.multis * self.row_blocks * self.column_blocks
 
     def cycles(self, arithmetic: float) -> float:
         """Estimate the whole product, given the `arithmetic` of its tiles."""
-        work = arithmetic + self.problem.multis * (self._blocking() + self._traffic())
+        work = arithmetic + self.problem.multis * self.problem.batches * (self._blocking() + self._traffic())
         if self.threads == 1:
             return work
         turns = ceil_div(self.tasks, self.threads) + 0.25  # some slack, for cores that run late
@@ -145,10 +170,10 @@ class Plan:
             for columns, across in _pieces(problem.columns, self.columns):
                 total += down * across * self._tile(rows, columns)
         if self.rhs != "in_place" and not problem.rhs_constant:
-            total += (
-                problem.runs * problem.depth * problem.columns * self.unit.operand_bytes / 8 + 60
-            ) / problem.lines
-        return total * problem.lines * problem.multis
+            total += (problem.runs * problem.depth * problem.columns * self.unit.operand_bytes / 8 + 60) / (
+                problem.lines * problem.batches
+            )
+        return total * problem.lines * problem.batches * problem.multis
 
     def _registers(self, rows: int, columns: int) -> tuple[int, int]:
         return ceil_div(rows, self.unit.rows), ceil_div(columns, self.unit.lanes) * self.unit.rows
@@ -161,7 +186,7 @@ class Plan:
             loads += ceil_div(rows, unit.steps) * steps
         else:
             loads += (row_loads := rows * self.chunk // self.span)
-            converts = self.lhs == "in_place" and problem.lhs_type != unit.lhs
+            converts = self.lhs == "in_place" and not self.stages and problem.lhs_type != unit.lhs
             shuffles += row_loads * (
                 (unit.rows == 2) + converts * (4 if unit.lhs == "bfloat16" or cpu.arch != "aarch64" else 1)
             )
@@ -193,7 +218,7 @@ class Plan:
             cycles += (
                 vectors * each + rows * problem.runs * (8 if problem.runs > 1 else 1)
             ) * self.column_blocks
-        return cycles + self.row_blocks * self.column_blocks * 12
+        return cycles + self.row_blocks * self.column_blocks * (12 + self.staged_bytes / 16)
 
     def _traffic(self) -> float:
         """Cycles for what misses the caches. A panel of the rhs stays put while a block of rows goes by."""
@@ -212,9 +237,11 @@ class Plan:
         sums = block_rows * self.block_panels * self.columns * 4 * (self.depth_blocks > 1)
         written = block_rows * (self.columns * problem.output_bytes + 64)
         cycles = 0.0
-        for size, price in ((cpu.l1_bytes * 0.45, FROM_L2), (cpu.l2_bytes * 0.4, FROM_MEMORY)):
+        levels = (cpu.l1_bytes, FROM_L2), (cpu.l2_bytes, FROM_MEMORY)
+        # Conflicts begin well before a cache is full, so each is taken at two sizes.
+        for size, price in ((size * share, price / 2) for size, price in levels for share in (0.35, 0.7)):
             moved = rhs * (1 if rhs_block + lhs_block <= size else self.row_blocks if panel <= size else tiles)
-            stays = lhs_block + panel + written <= size * 1.4
+            stays = lhs_block + panel + written <= size * 1.2
             moved += lhs * ((1 if lhs + panel <= size else self.column_blocks) if stays else panels)
             moved += rows * panels * 64 * (not stays) + rows * problem.columns * 8 * (self.depth_blocks - 1) * (
                 sums > size
@@ -223,7 +250,7 @@ class Plan:
         if self.lhs == "in_place" and problem.lhs_stride % WAY_BYTES == 0 and min(self.rows, rows) > 3:
             cycles += lhs * panels * FROM_L2
         # Scratch stays below the size of the operands.
-        scratch = (sums + lhs_block * (self.lhs != "in_place")) * self.threads
+        scratch = (self.staged_bytes + sums + lhs_block * (self.lhs != "in_place")) * self.threads
         operands = (
             rows * (depth * problem.lhs_bytes / problem.lhs_reuse + problem.columns * problem.output_bytes)
             + rhs

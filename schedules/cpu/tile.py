@@ -1,6 +1,8 @@
 """The GEMM micro-kernel: a tile of sums that stays in registers while K goes by."""
 
+import itertools
 from collections.abc import Callable, Iterator
+from functools import cache
 
 import numpy as np
 from tvm import tirx
@@ -8,7 +10,7 @@ from tvm import tirx
 from acl_tvm.graph.primitives import Expr
 from acl_tvm.graph.tensor import Tensor
 from acl_tvm.schedules.cpu.nest import CpuNest
-from acl_tvm.schedules.cpu.operands import Lhs, Rhs, interleave
+from acl_tvm.schedules.cpu.operands import Lhs, Rhs
 from acl_tvm.schedules.cpu.units import Unit
 from acl_tvm.schedules.evaluation import Lanes
 
@@ -21,33 +23,50 @@ class Tile:
         self.sums = [[nest.register(zero) for _ in range(self.width)] for _ in range(0, rows, unit.rows)]
 
     def start(self, bias: Callable[[Expr, Lanes], Expr]) -> None:
-        """Start every row from one value for each column."""
+        """Start every row from one value for each column. Loading it again spares the vector pipes a move."""
         nest, unit = self.nest, self.unit
-        for register in range(self.width):
-            first = register // unit.rows * unit.lanes
-            lanes = nest.lanes(min(unit.lanes, self.columns - first), unit.lanes)
-            value = nest.cast(bias(first + lanes.index, lanes), unit.sums)
-            if unit.rows == 2:
-                value = nest.shuffle([value], [register % 2 * 2 + lane % 2 for lane in range(4)])
-            for group in self.sums:
-                group[register].set(value)
+        for group in self.sums:
+            with nest.afresh():
+                for register, sums in enumerate(group):
+                    first = register // unit.rows * unit.lanes
+                    lanes = nest.lanes(min(unit.lanes, self.columns - first), unit.lanes)
+                    value = nest.cast(bias(first + lanes.index, lanes), unit.sums)
+                    sums.set(
+                        value
+                        if unit.rows == 1
+                        else nest.shuffle([value], [register % 2 * 2 + lane % 2 for lane in range(4)])
+                    )
+            if unit.rows == 1:
+                nest.barrier()
 
     def multiply(self, lhs: Lhs, rhs: Rhs, first: Expr, count: int) -> None:
-        """Add the products for `count` values of k from `first` on, unrolled."""
-        nest, unit = self.nest, self.unit
-        cells = [(group, register) for group in range(len(self.sums)) for register in range(self.width)]
-        if nest.cpu.arch == "aarch64":  # the lhs waits in registers and the rhs passes by; on x86, the reverse
-            cells.sort(key=lambda cell: cell[1])
-        for k, row_operand in zip(range(0, count, unit.depth), lhs(first, count), strict=True):
-            left: dict[int, tuple[Expr, int]] = {}
-            right: dict[int, Expr] = {}
-            for group, register in cells:
-                if group not in left:
-                    left[group] = row_operand(group)
-                if register not in right:
-                    right[register] = rhs(first + k, min(unit.depth, count - k), register)
+        """Add the products for `count` values of k from `first` on, unrolled and in exactly this order."""
+        nest, unit, left = self.nest, self.unit, lhs(first, count)
+        groups, steps = range(len(self.sums)), range(-(-count // unit.depth))
+        right = cache(
+            lambda step, register: rhs(
+                first + step * unit.depth, min(unit.depth, count - step * unit.depth), register
+            )
+        )
+        if (
+            nest.cpu.arch == "aarch64"
+        ):  # the lhs waits in registers, and the rhs passes by, loaded one turn ahead
+            order = [
+                (step, group, register) for step in steps for register in range(self.width) for group in groups
+            ]
+        else:
+            order = list(itertools.product(steps, groups, range(self.width)))
+        ahead = len(groups) * (nest.cpu.arch == "aarch64")
+        with nest.afresh():
+            for number, (step, group, register) in enumerate(order):
                 sums = self.sums[group][register]
-                sums.set(unit.multiply(nest, sums.get(), right[register], *left[group]))
+                sums.set(
+                    nest.pinned(unit.multiply(nest, sums.get(), right(step, register), *left(step, group)))
+                )
+                for later, row, column in order[number + ahead :][: ahead > 0]:
+                    right(later, column)
+                    if unit.rows == 1:
+                        left(later, row)
 
     def save(self, scratch: Tensor, slot: Expr) -> None:
         """Put the sums aside between blocks of K, as they are."""
@@ -70,7 +89,7 @@ class Tile:
             vectors = [register.get() for register in self.sums[row // unit.rows]]
             if unit.rows == 2:
                 vectors = [
-                    interleave(nest, vectors[at : at + 2], 2)[row % 2] for at in range(0, len(vectors), 2)
+                    nest.interleave(vectors[at : at + 2], 2)[row % 2] for at in range(0, len(vectors), 2)
                 ]
             for at in range(0, len(vectors), joined):
                 lanes = nest.lanes(min(joined * unit.lanes, self.columns - at * unit.lanes))

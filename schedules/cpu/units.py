@@ -13,7 +13,8 @@ from acl_tvm.schedules.cpu.nest import CpuNest
 from acl_tvm.spec import BYTES, FLOATS, Spec
 from acl_tvm.targets.description import Cpu
 
-Multiply = Callable[[CpuNest, Expr, Expr, Expr, int], Expr]  # (nest, sums, rhs, lhs, which of lhs's steps)
+# (nest, sums, rhs, lhs, which of the lhs's steps). Without a step, the lhs is taken lane by lane.
+Multiply = Callable[[CpuNest, Expr, Expr, Expr, int | None], Expr]
 
 
 @dataclass(frozen=True)
@@ -65,19 +66,21 @@ def converted(tensor: Tensor, dtype: str, centred: bool = False) -> Tensor:
     return compute(spec, lambda *at: tensor(*at).astype(dtype) + tirx.const(shift, dtype))
 
 
-def _repeat(nest: CpuNest, lhs: Expr, step: int, depth: int, lanes: int) -> Expr:
+def _repeat(nest: CpuNest, lhs: Expr, step: int | None, depth: int, lanes: int) -> Expr:
     """Fill a vector with one step's elements, which LLVM folds into a multiply by lane or a broadcast load."""
+    if step is None:
+        return lhs
     if depth == 1:
         return nest.shuffle([lhs], [step] * lanes)
     words = nest.reinterpret(lhs, "int32" if lanes_of(lhs) == depth else f"int32x{lanes_of(lhs) // depth}")
     return nest.reinterpret(nest.shuffle([words], [step] * (lanes // depth)), f"{dtype_of(lhs)}x{lanes}")
 
 
-def _fma(nest: CpuNest, sums: Expr, rhs: Expr, lhs: Expr, step: int) -> Expr:
+def _fma(nest: CpuNest, sums: Expr, rhs: Expr, lhs: Expr, step: int | None) -> Expr:
     return nest.instruction("fma", [rhs, _repeat(nest, lhs, step, 1, lanes_of(rhs)), sums])
 
 
-def _widening(depth: int, nest: CpuNest, sums: Expr, rhs: Expr, lhs: Expr, step: int) -> Expr:
+def _widening(depth: int, nest: CpuNest, sums: Expr, rhs: Expr, lhs: Expr, step: int | None) -> Expr:
     """int16 products into int32: NEON's smlal, or with pairs added, x86's pmaddwd."""
     factors = [nest.cast(factor, "int32") for factor in (rhs, _repeat(nest, lhs, step, depth, lanes_of(rhs)))]
     products = nest.operate(tirx.Mul, *factors)
@@ -87,16 +90,16 @@ def _widening(depth: int, nest: CpuNest, sums: Expr, rhs: Expr, lhs: Expr, step:
     return nest.operate(tirx.Add, sums, products)
 
 
-def _dot(name: str, nest: CpuNest, sums: Expr, rhs: Expr, lhs: Expr, step: int) -> Expr:
+def _dot(name: str, nest: CpuNest, sums: Expr, rhs: Expr, lhs: Expr, step: int | None) -> Expr:
     # The repeated operand goes last, or LLVM emits a dup before each instruction.
     return nest.intrinsic(f"llvm.aarch64.neon.{name}", "int32x4", sums, rhs, _repeat(nest, lhs, step, 4, 16))
 
 
-def _mmla(name: str, nest: CpuNest, sums: Expr, rhs: Expr, lhs: Expr, _: int) -> Expr:
+def _mmla(name: str, nest: CpuNest, sums: Expr, rhs: Expr, lhs: Expr, _: int | None) -> Expr:
     return nest.intrinsic(f"llvm.aarch64.neon.{name}", "int32x4", sums, lhs, rhs)
 
 
-def _bfmmla(nest: CpuNest, sums: Expr, rhs: Expr, lhs: Expr, _: int) -> Expr:
+def _bfmmla(nest: CpuNest, sums: Expr, rhs: Expr, lhs: Expr, _: int | None) -> Expr:
     nest.imports[
         """define linkonce_odr <4 x float> @bfmmla(<4 x float> %sums, <8 x i16> %a, <8 x i16> %b) alwaysinline {
       %x = bitcast <8 x i16> %a to <8 x bfloat>
@@ -108,7 +111,7 @@ def _bfmmla(nest: CpuNest, sums: Expr, rhs: Expr, lhs: Expr, _: int) -> Expr:
     return nest.bind(tirx.call_pure_extern("float32x4", "bfmmla", sums, lhs, rhs))
 
 
-def _sve(name: str, nest: CpuNest, sums: Expr, rhs: Expr, lhs: Expr, step: int) -> Expr:
+def _sve(name: str, nest: CpuNest, sums: Expr, rhs: Expr, lhs: Expr, step: int | None) -> Expr:
     """SVE's multiply by lane, on vectors of the target's length, which TIR can only hold as fixed ones."""
     nest.features = nest.features | {"sve"}
     total, part, per_quad = ("float", "float", 4) if name == "fmla" else ("i32", "i8", 16)

@@ -1,0 +1,324 @@
+"""Depthwise convolution: a tile of pixels for a vector of channels, which takes each line of its input once.
+
+For 8 bits, neighbours in x are interleaved so that one dot-product instruction takes several cells of a window.
+"""
+
+import itertools
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cache
+
+from tvm import te, tirx
+
+from acl_tvm.graph.patterns import Sweep
+from acl_tvm.graph.primitives import Expr, const
+from acl_tvm.graph.tensor import Tensor, compute, inside, unravel
+from acl_tvm.schedules.cpu.nest import CpuNest, threads_for
+from acl_tvm.schedules.cpu.plan import ceil_div
+from acl_tvm.schedules.cpu.units import Unit, converted, units_for
+from acl_tvm.schedules.evaluation import Evaluation, Lanes
+from acl_tvm.schedules.probe import stride
+from acl_tvm.schedules.registry import Declined, Job, Knobs, Schedule, register
+from acl_tvm.schedules.statements import as_index
+from acl_tvm.spec import Spec
+
+MAX_MULTIPLIES = 300  # in a tile, which is unrolled
+MAX_VARIANTS = 6  # tiles of a line that meet the padding, each of which is code of its own
+
+
+@dataclass
+class Shape:
+    """What a job and its knobs come to."""
+
+    job: Job
+    rows: int
+    columns: int
+
+    def __post_init__(self) -> None:
+        pattern, cpu = self.job.pattern, self.job.target.cpu
+        self.down: Sweep = pattern.down
+        self.across: Sweep = pattern.across
+        self.rows = min(self.rows, self.down.outputs)
+        offers = units_for(cpu, pattern.image.dtype, "int8", fast_math=False)
+        centred = pattern.weights.spec.zero_point == 128 * (pattern.weights.dtype == "uint8")
+        dot = offers.get("sdot") if centred else None
+        self.unit: Unit = dot if isinstance(dot, Unit) else next(iter(offers.values()))  # type: ignore[assignment]
+        self.vectors = (
+            self.unit.vector_bytes // self.unit.operand_bytes // self.unit.lanes
+        )  # of sums, for one load
+        self.grid = min(self.unit.depth, 2)  # groups of interleaved cells start at multiples of this
+        self.blocks = ceil_div(self.across.span + self.grid - 1, self.unit.depth)
+
+    def taps(self, x: int) -> list[tuple[int, int, int]]:
+        """Return (first cell, phase, block) of each multiply for output x, with cells counted from the padding."""
+        phase, depth = x * self.across.stride % self.grid, self.unit.depth
+        blocks = sorted({(phase + cell) // depth for cell in range(0, self.across.span, self.across.dilation)})
+        return [(x * self.across.stride - phase + block * depth, phase, block) for block in blocks]
+
+    def segments(self) -> list[tuple[int, int, int]]:
+        """Cut a line into (first output, tiles, width). Only tiles clear of the padding share a loop."""
+        across, width, extent = self.across, self.columns, self.job.pattern.image.shape[2]
+        whole = across.outputs // width
+        first = min(ceil_div(across.before, across.stride * width), whole)
+        last = max(first, min(whole, ((extent + across.before - across.span) // across.stride + 1) // width))
+        edges = [(tile * width, 1, width) for tile in (*range(first), *range(last, whole))[: MAX_VARIANTS + 1]]
+        pieces = [*edges, (first * width, last - first, width), (whole * width, 1, across.outputs % width)]
+        return sorted(piece for piece in pieces if piece[1] and piece[2])
+
+    def registers(self) -> tuple[int, int]:
+        """Return the registers that the sums and a line of input take, and those that all weights would."""
+        live = min(self.rows, max(1, ceil_div(self.down.span - 1, self.down.stride)))
+        taps = [tap for x in range(self.columns) for tap in self.taps(x)]
+        line, weights = len({tap[0] for tap in taps}), len({tap[1:] for tap in taps}) * self.down.size
+        return (live * self.columns + line) * self.vectors + 1 + self.unit.depth, weights * self.vectors
+
+    def holds_weights(self) -> bool:
+        return sum(self.registers()) + 2 <= self.job.target.cpu.registers
+
+    def cycles(self) -> float:
+        cpu, unit, total = self.job.target.cpu, self.unit, 0.0
+        lines = len(
+            {
+                y * self.down.stride + dy * self.down.dilation
+                for y in range(self.rows)
+                for dy in range(self.down.size)
+            }
+        )
+        for _, count, width in self.segments():
+            taps = [tap for x in range(width) for tap in self.taps(x)]
+            cells, outputs = (
+                (width - 1) * self.across.stride + self.across.span,
+                self.rows * width * self.vectors,
+            )
+            vector = self.rows * self.down.size * len(taps) * self.vectors + outputs * (
+                3 if unit.sums == "float32" else 6
+            )
+            vector += lines * (unit.depth > 1) * (cells + len({tap[0] for tap in taps}) * (unit.depth - 2) * 2)
+            loads = lines * cells + outputs + self.registers()[1] * (1 if self.holds_weights() else self.rows)
+            chain = self.rows * self.down.size * len(self.taps(0)) * cpu.fma_latency / 4
+            total += count * (
+                max(vector / cpu.vector_pipes, (vector + loads + 8) / cpu.issue_width, chain) + loads / 8 + 6
+            )
+        channels = ceil_div(self.job.anchor.shape[3], self.vectors * unit.lanes)
+        return total * channels * self.job.anchor.shape[0] * ceil_div(self.down.outputs, self.rows)
+
+
+@register
+class Direct(Schedule):
+    """Knobs: a tile of `rows` by `columns` of pixels."""
+
+    name, backend, family = "direct", "cpu", "depthwise"
+
+    def space(self, job: Job) -> Iterator[Knobs]:
+        fitting = []
+        for rows, columns in itertools.product((1, 2, 3, 4, 7, 8), range(1, 9)):
+            shape = Shape(job, rows, columns)
+            multiplies = shape.rows * columns * shape.down.size * len(shape.taps(0)) * shape.vectors
+            regular = columns * shape.across.stride % shape.grid == 0 and len(shape.segments()) <= MAX_VARIANTS
+            if regular and multiplies <= MAX_MULTIPLIES and shape.registers()[0] <= job.target.cpu.registers:
+                fitting.append({"rows": rows, "columns": columns})
+        if not fitting:
+            raise Declined("the window or its padding is too large to unroll")
+        return iter(fitting)
+
+    def cost(self, job: Job, knobs: Knobs) -> float:
+        return Shape(job, **knobs).cycles()
+
+    def blocks(self, knobs: Knobs) -> Mapping[str, Sequence[int]]:
+        return {"y": [knobs["rows"]], "x": [knobs["columns"]], "c": [4, 16]}
+
+    def emit(self, job: Job, knobs: Knobs, nest: CpuNest) -> None:
+        Kernel(job, knobs["rows"], knobs["columns"], nest).emit()
+
+
+@register
+class Window(Schedule):
+    """Any window, in a loop: a few pixels share each load of the weights."""
+
+    name, backend, family = "window", "cpu", "depthwise"
+
+    def space(self, job: Job) -> Iterator[Knobs]:
+        return iter([{"columns": 4}])
+
+    def cost(self, job: Job, knobs: Knobs) -> float:
+        return 2.0 * job.anchor.size * (math.prod(job.anchor.reduction or ()) + 8) + 1000
+
+    def blocks(self, knobs: Knobs) -> Mapping[str, Sequence[int]]:
+        return {"x": [knobs["columns"]], "c": [4, 8]}
+
+    def emit(self, job: Job, knobs: Knobs, nest: CpuNest) -> None:
+        batches, height, width, channels = job.anchor.shape
+        for task in nest.tasks(batches * height, threads_for(job, self.cost(job, knobs) / 8)):
+            batch, y = map(nest.let, unravel(task, (batches, height)))
+            for x, count in nest.tiles(width, knobs["columns"]):
+                for first, valid in nest.tiles(channels, nest.cpu.vector_bytes // 4):
+                    evaluation = Evaluation(nest, lanes := nest.lanes(valid))
+                    points = [(batch, y, x + pixel, first + lanes.index) for pixel in range(count)]
+                    for point, sums in zip(
+                        points,
+                        evaluation.reduce(job.anchor, list(map(evaluation.indices, points))),
+                        strict=True,
+                    ):
+                        nest.finish(job.anchor, point, evaluation.spread(sums), lanes)
+
+
+@dataclass
+class Kernel(Shape):
+    nest: CpuNest
+
+    def emit(self) -> None:
+        nest, unit, (batches, height, _, channels) = self.nest, self.unit, self.job.anchor.shape
+        self.image = converted(self._channels_in_order(), unit.lhs, centred=True)
+        self.weights, self.start = self._constants()
+        bands = ceil_div(height, self.rows)
+        for task in nest.tasks(batches * bands, threads_for(self.job, self.cycles())):
+            batch, band = map(nest.let, unravel(task, (batches, bands)))
+            y = nest.let(
+                tirx.min(as_index(band * self.rows), height - self.rows)
+            )  # a ragged band overlaps the one before
+            for first, count, width in self.segments():
+                for tile in nest.loop(count, name="x"):
+                    for channel, valid in nest.tiles(channels, self.vectors * unit.lanes):
+                        with nest.afresh():
+                            self._tile(
+                                batch,
+                                y,
+                                first + tile * width,
+                                width,
+                                channel,
+                                nest.lanes(valid, self.vectors * unit.lanes),
+                            )
+        nest.notes.append(
+            f"tiles of {self.rows}x{self.columns} pixels by {self.vectors * unit.lanes} channels, of {unit.name}"
+        )
+
+    def _channels_in_order(self) -> Tensor:
+        """Return the image with one channel for each output, next to each other in memory."""
+        image, channels = self.job.pattern.image, self.job.anchor.shape[3]
+        if channels == image.shape[3] and stride(self.job, image, 3) == 1:
+            return image  # type: ignore[no-any-return]
+        spec, multiplier = image.spec.reshaped((*image.shape[:3], channels)), channels // image.shape[3]
+        return compute(spec, lambda b, y, x, c: image(b, y, x, c // multiplier)).store()
+
+    def _constants(self) -> tuple[Tensor, Tensor | None]:
+        """Return the weights as [channel group, phase, dy, block, (channel, cell)], and where the sums start."""
+        pattern, across, depth = self.job.pattern, self.across, self.unit.depth
+        weights, channels, group = (
+            converted(pattern.weights, self.unit.rhs, centred=True),
+            self.job.anchor.shape[3],
+            self.vectors * self.unit.lanes,
+        )
+
+        def weight(index: Expr, phase: Expr, dy: Expr, block: Expr, position: Expr) -> Expr:
+            channel, cell = index * group + position // depth, block * depth + position % depth - phase
+            used = tirx.all(inside((channel, cell), (channels, across.span)), cell % across.dilation == 0)
+            return tirx.if_then_else(
+                used, weights(dy, cell // across.dilation, channel), const(0, self.unit.rhs)
+            )
+
+        shape = ceil_div(channels, group), self.grid, self.down.size, self.blocks, group * depth
+        packed, zero = compute(Spec(shape, self.unit.rhs), weight).store(), self.image.spec.zero_point
+        if not zero:
+            return packed, pattern.bias
+        dy, dx = (te.reduce_axis((0, sweep.size), "d") for sweep in (self.down, across))
+        start = compute(
+            Spec((channels,), "int32"),
+            lambda c: te.sum(
+                weights(dy, dx, c).astype("int32") * -zero,
+                [dy, dx],
+                init=None if pattern.bias is None else pattern.bias(c),
+            ),
+        )
+        return packed, start.store()
+
+    def _tile(self, batch: Expr, y: Expr, x: Expr, width: int, channel: Expr, lanes: Lanes) -> None:
+        nest, unit, down = self.nest, self.unit, self.down
+        vectors, quad = range(ceil_div(lanes.valid, unit.lanes)), nest.lanes(unit.lanes * unit.depth)
+        users: dict[int, list[tuple[int, int]]] = {}  # for each line of input: (row, dy), the oldest row first
+        for row, dy in itertools.product(range(self.rows), range(down.size)):
+            users.setdefault(row * down.stride + dy * down.dilation, []).append((row, dy))
+        taps = sorted((tap[1:], pixel, tap[0]) for pixel in range(width) for tap in self.taps(pixel))
+        sums: dict[tuple[int, int, int], Expr] = {}
+
+        def weight(dy: int, phase: int, block: int, vector: int) -> Expr:
+            return nest.read(
+                self.weights, (channel // lanes.count, phase, dy, block, vector * quad.count + quad.index), quad
+            )
+
+        held = cache(weight)
+        for line in sorted(users):
+            cells = self._line(batch, down.cell(y, 0) + line, x, width, channel, lanes)
+            for row, dy in users[line]:
+                if dy == 0:
+                    sums |= {
+                        (row, pixel, vector): self._first(channel, lanes, vector)
+                        for pixel in range(width)
+                        for vector in vectors
+                    }
+                with nest.afresh():
+                    for vector, (place, pixel, cell) in itertools.product(vectors, taps):
+                        if cells[cell]:
+                            factor, key = (
+                                (held if self.holds_weights() else weight)(dy, *place, vector),
+                                (row, pixel, vector),
+                            )
+                            sums[key] = nest.pinned(
+                                unit.multiply(nest, sums[key], factor, cells[cell][vector], None)
+                            )
+                    for pixel in range(width if dy == down.size - 1 else 0):
+                        value = nest.concatenate(
+                            [sums.pop((row, pixel, vector)) for vector in vectors], lanes.count
+                        )
+                        nest.finish(
+                            self.job.anchor, (batch, y + row, x + pixel, channel + lanes.index), value, lanes
+                        )
+
+    def _first(self, channel: Expr, lanes: Lanes, vector: int) -> Expr:
+        nest, unit = self.nest, self.unit
+        if self.start is None:
+            return nest.fill(-0.0, unit.sums, unit.lanes)  # which turns the first multiply-add into a multiply
+        part = nest.lanes(min(unit.lanes, lanes.valid - vector * unit.lanes), unit.lanes)
+        with nest.afresh():  # a load for each pixel spares the vector pipes a move
+            return nest.pinned(nest.read(self.start, (channel + vector * unit.lanes + part.index,), part))
+
+    def _line(
+        self, batch: Expr, y: Expr, x: Expr, width: int, channel: Expr, lanes: Lanes
+    ) -> dict[int, list[Expr]]:
+        """Load a line of a tile's input. Return the vectors for each first cell; none where all are zero."""
+        nest, unit, across, image = self.nest, self.unit, self.across, self.image
+        padding = nest.fill(image.spec.zero_point, unit.lhs, lanes.count)
+        needed = sorted(
+            {
+                pixel * across.stride + cell
+                for pixel in range(width)
+                for cell in range(0, across.span, across.dilation)
+            }
+        )
+        loaded = {
+            cell: nest.register(padding)
+            for cell in needed
+            if nest.decide(inside((y, across.cell(x, 0) + cell), image.shape[1:3])) is not False
+        }
+        for _ in nest.when(inside([y], [image.shape[1]])):
+            for cell, value in loaded.items():
+                value.set(nest.read(image, (batch, y, across.cell(x, 0) + cell, channel + lanes.index), lanes))
+        pixels, groups = {cell: value.get() for cell, value in loaded.items()}, {}
+        for first in sorted({tap[0] for pixel in range(width) for tap in self.taps(pixel)}):
+            cells = range(first, first + unit.depth)
+            if image.spec.zero_point == 0 and not any(cell in pixels for cell in cells):
+                groups[first] = []
+            elif unit.depth == 1:
+                groups[first] = [
+                    nest.shuffle([pixels.get(first, padding)], range(at, at + unit.lanes))
+                    for at in range(0, lanes.count, unit.lanes)
+                ]
+            else:  # neighbouring groups share a pair
+                pairs = [
+                    nest.interleave([pixels.get(cell + odd, padding) for odd in (0, 1)], 1)
+                    for cell in cells[::2]
+                ]
+                groups[first] = [
+                    vector for half in zip(*pairs, strict=True) for vector in nest.interleave(half, 2)
+                ]
+        return groups

@@ -1,0 +1,125 @@
+"""Winograd's minimal filtering F(outputs, taps) along one axis, for both back ends.
+
+outputs = At @ ((G @ taps) * (Bt @ cells)). The matrices come from evaluating polynomials at a few points and at
+infinity. Points in pairs of opposite sign share their sums, and points near 1 keep the rounding error low.
+"""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+from tvm import te
+
+from acl_tvm.graph.patterns import Convolution
+from acl_tvm.graph.primitives import Expr, const, fma
+from acl_tvm.graph.tensor import Tensor, compute, constant
+from acl_tvm.schedules.registry import Declined
+from acl_tvm.spec import FLOATS, Array, Spec
+
+TOLERANCE = 1e-4  # of the largest output. Tiles of up to 8 cells stay well inside it
+MAX_CELLS = 8
+PAIRS = {0: (), 1: (1.0,), 2: (0.625, 1.5), 3: (0.5, 1.0, 2.0)}  # by how many are needed
+
+
+@dataclass(frozen=True)
+class Transform:
+    outputs: int
+    taps: int
+
+    @property
+    def cells(self) -> int:
+        return self.outputs + self.taps - 1
+
+    @cached_property
+    def points(self) -> list[float]:
+        pairs = [sign * point for point in PAIRS[(self.cells - 1) // 2] for sign in (1, -1)]
+        return pairs + [0.0] * ((self.cells - 1) % 2)
+
+    @cached_property
+    def filter_matrix(self) -> Array:
+        """G, of (cells, taps)."""
+        rows = [
+            [
+                point**power / math.prod(point - other for other in self.points if other != point)
+                for power in range(self.taps)
+            ]
+            for point in self.points
+        ]
+        return np.array([*rows, np.eye(self.taps)[-1]])
+
+    def input(self, cells: Sequence[Expr]) -> list[Expr]:
+        """Bt @ cells. A row holds the coefficients of the polynomial that vanishes at all other points."""
+        pairs, result = len(self.points) // 2 * 2, []
+        for point in self.points[:pairs:2]:
+            rest = _vanishing([other for other in self.points if abs(other) != point])
+            low, high = _combine(rest, cells), _combine(rest, cells[1:])
+            result += [_combine([point, 1], [low, high]), _combine([-point, 1], [low, high])]
+        if len(self.points) > pairs:
+            result.append(_combine(_vanishing(self.points[:pairs]), cells))
+        return [*result, _combine(_vanishing(self.points), cells)]
+
+    def output(self, products: Sequence[Expr]) -> list[Expr]:
+        """At @ products."""
+        pairs, result = range(0, len(self.points) // 2 * 2, 2), []
+        halves = (
+            [products[at] + products[at + 1] for at in pairs],
+            [products[at] - products[at + 1] for at in pairs],
+        )
+        for power in range(self.outputs):
+            weights = [
+                *(self.points[at] ** power for at in pairs),
+                power == 0 and len(self.points) % 2,
+                power == self.outputs - 1,
+            ]
+            result.append(_combine(weights, [*halves[power % 2], products[len(self.points) - 1], products[-1]]))
+        return result
+
+
+def transforms(convolution: Convolution, tile: int) -> tuple[Transform, Transform] | None:
+    """Return the transforms down and across for `tile` outputs along each axis that has a window, if it fits."""
+    down, across = (
+        Transform(tile if sweep.size > 1 else 1, sweep.size) for sweep in (convolution.down, convolution.across)
+    )
+    return (down, across) if max(down.cells, across.cells) <= MAX_CELLS else None
+
+
+def check(convolution: Convolution) -> None:
+    """Decline what Winograd cannot compute."""
+    window = convolution.down, convolution.across
+    if convolution.image.dtype not in FLOATS:
+        raise Declined("integer sums must be exact, and Winograd's are not")
+    if any(sweep.stride > 1 or sweep.dilation > 1 for sweep in window):
+        raise Declined("it needs a stride and a dilation of 1")
+    if not 1 < max(sweep.size for sweep in window) < MAX_CELLS:
+        raise Declined(f"it needs a window larger than 1x1 and up to {MAX_CELLS - 1}x{MAX_CELLS - 1}")
+
+
+def filters(convolution: Convolution, down: Transform, across: Transform) -> Tensor:
+    """Define the transformed weights, float32 of (groups * cells down * cells across, C / groups, N / groups)."""
+    rhs, cells = convolution.rhs, down.cells * across.cells
+    groups, channels = rhs.shape[0], rhs.shape[1] // (down.taps * across.taps)
+    weights = constant(np.kron(down.filter_matrix, across.filter_matrix).astype("float32"))
+    tap = te.reduce_axis((0, down.taps * across.taps), "tap")
+    # Channels go last while this is computed, as they do in the weights that it reads.
+    by_output = compute(
+        Spec((groups * cells, rhs.shape[2], channels)),
+        lambda z, n, c: te.sum(rhs.real(z // cells, tap * channels + c, n) * weights(z % cells, tap), tap),
+    ).store()
+    return compute(Spec((groups * cells, channels, rhs.shape[2])), lambda z, c, n: by_output(z, n, c))
+
+
+def _vanishing(points: Sequence[float]) -> list[float]:
+    return [round(value, 12) for value in np.polynomial.polynomial.polyfromroots(points).tolist()]
+
+
+def _combine(weights: Sequence[float], values: Sequence[Expr]) -> Expr:
+    """Return the weighted sum, in one instruction for each term after the first."""
+    terms = sorted(
+        ((float(w), x) for w, x in zip(weights, values, strict=False) if w), key=lambda term: term[0] != 1
+    )
+    total = terms[0][1] * const(terms[0][0], "float32")
+    for weight, value in terms[1:]:
+        total = total + value if weight == 1 else total - value if weight == -1 else fma(value, weight, total)
+    return total
