@@ -4,9 +4,9 @@ Every runner and the exporter consume this, and none of them needs TVM.
 """
 
 from dataclasses import dataclass
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
-from acl_tvm.spec import Array, Spec
+from acl_tvm.spec import Array, Spec, frozen_copy
 from acl_tvm.targets.description import Target
 
 
@@ -47,8 +47,15 @@ class Image(NamedTuple):
 
 
 class Constant(NamedTuple):
-    data: Array  # C-contiguous and read-only
+    data: Array  # C-contiguous, read-only and aligned to a cache line
     image: Image | None = None
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _aligned_constant, tuple(self)
+
+
+def _aligned_constant(data: Array, image: Image | None) -> Constant:
+    return Constant(frozen_copy(data), image)
 
 
 class Temporary(NamedTuple):

@@ -5,8 +5,6 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
-import numpy as np
-
 from acl_tvm import arena, schedules, targets
 from acl_tvm.graph.fusion import Group, partition
 from acl_tvm.graph.tensor import Tensor, ancestry
@@ -16,7 +14,7 @@ from acl_tvm.report import Report
 from acl_tvm.runners import runner_for
 from acl_tvm.schedules.nest import Built
 from acl_tvm.schedules.registry import Chooser, Job, choose
-from acl_tvm.spec import Array
+from acl_tvm.spec import Array, aligned_empty
 from acl_tvm.targets.description import Target
 
 ALIGNMENT = {"cpu": 64, "opencl": 512}
@@ -86,7 +84,7 @@ def _schedule(group: Group, settings: Settings) -> _Step:
 
 def _fold(wanted: Sequence[Tensor], steps: Sequence[_Step]) -> dict[Tensor, Array]:
     """Compute constant stages, such as packed weights, by running their kernels on this machine."""
-    arrays = [np.empty(tensor.shape, tensor.dtype) for tensor in wanted]
+    arrays = [aligned_empty(tensor.shape, tensor.dtype) for tensor in wanted]
     if wanted:
         runner_for(_assemble(Graph([], wanted), steps, {}, Settings(targets.load("host"), threads=1))).run(
             [], arrays

@@ -2,7 +2,7 @@
 
 import statistics
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from acl_tvm.lowered import CpuKernel, Launch, Lowered
 from acl_tvm.spec import Spec
@@ -18,7 +18,7 @@ class Report:
     reason: str
     others: Mapping[str, str]  # why each other schedule was passed over
     notes: Sequence[str]
-    listing: Callable[[], str]
+    listing: Callable[[], str] = field(repr=False)
 
 
 @dataclass(frozen=True)

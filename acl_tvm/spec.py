@@ -203,3 +203,17 @@ def as_array(value: Any, name: str, like: str | None = None) -> Array:
     if (array.astype(dtype) != array).any():
         raise Error(f"{name}={value!r:.60} does not fit {dtype}; pass an array of a wider type")
     return array.astype(dtype)
+
+
+def aligned_empty(shape: Shape, dtype: DTypeLike) -> Array:
+    """Return an array that starts on a cache line, so that no vector load from it straddles two."""
+    size = math.prod(shape) * np.dtype(dtype).itemsize
+    memory = np.empty(size + 64, "uint8")
+    return memory[-memory.ctypes.data % 64 :][:size].view(dtype).reshape(shape)
+
+
+def frozen_copy(array: Array) -> Array:
+    """Return an aligned, read-only copy in C order and native byte order."""
+    copy = aligned_empty(array.shape, array.dtype.name)
+    copy[...], copy.flags.writeable = array, False
+    return copy

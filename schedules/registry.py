@@ -1,13 +1,9 @@
 """What a schedule is, and how one is chosen for a kernel."""
 
-import hashlib
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from functools import cached_property
 from typing import Any, TypeAlias, TypeVar
-
-import tvm_ffi
 
 from acl_tvm.errors import Error
 from acl_tvm.graph.fusion import Group
@@ -53,17 +49,9 @@ class Job:
     @property
     def label(self) -> str:
         """The operators that the kernel computes."""
-        origins = dict.fromkeys(member.origin for member in self.group.members if member.origin)
+        working = [member for member in self.group.members if not member.free] or self.group.members
+        origins = dict.fromkeys(member.origin for member in working if member.origin)
         return " + ".join(origin.name for origin in origins) or "copy"
-
-    @cached_property
-    def key(self) -> str:
-        """Equal for jobs with the same stages, shapes and types, whatever the weights, in any process."""
-        parts: list[object] = []
-        for member in self.group.members:
-            operands = [(source.shape, source.dtype, source.constant) for source in member.inputs]
-            parts += [member.shape, member.dtype, operands, tvm_ffi.structural_hash(member.body, True)]
-        return hashlib.sha256(repr(parts).encode()).hexdigest()[:24]
 
 
 class Schedule(ABC):

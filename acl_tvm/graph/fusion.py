@@ -48,14 +48,14 @@ def partition(roots: Sequence[Tensor]) -> dict[Tensor, Group]:
     """Return a group for each root, and for each stage behind them that is better stored."""
     wanted = set(roots)
     order = ancestry(roots, lambda tensor: tensor.inputs if tensor in wanted or not tensor.stored else [])
-    epilogues = _epilogues(order)
+    epilogues, ends = _epilogues(order)
     needs: dict[Tensor, list[Use]] = defaultdict(list)
     groups: dict[Tensor, Group] = {}
     for tensor in reversed(order):
         if tensor.definition is None or (tensor.stored and tensor not in wanted):
             continue
         uses = _merged(needs[tensor])
-        if tensor in wanted or not _fuses(tensor, uses, tensor in epilogues):
+        if tensor in wanted or tensor in ends or not _fuses(tensor, uses, tensor in epilogues):
             tensor.stored, groups[tensor] = True, Group(tensor)
             uses = [Use(groups[tensor], Role.ALIGNED, tensor.size)]
         for use in uses:
@@ -69,15 +69,28 @@ def _heavy(tensor: Tensor) -> bool:
     return tensor.pattern is not None or tensor.reduction is not None
 
 
-def _epilogues(order: Sequence[Tensor]) -> set[Tensor]:
-    """Find the stages that follow a heavy one element by element, and so belong in that one's kernel."""
-    found: set[Tensor] = set()
-    for tensor in order:
-        follows = [read.tensor for read in tensor.reads if _aligned(tensor, read)]
-        normalises = any(_per_row(tensor, read) and read.tensor in found for read in tensor.reads)
-        if not tensor.stored and (_heavy(tensor) or (not normalises and found.intersection(follows))):
-            found.add(tensor)
-    return found
+def _epilogues(order: Sequence[Tensor]) -> tuple[set[Tensor], set[Tensor]]:
+    """Find the stages that follow a heavy one element by element, and so belong in that one's kernel.
+
+    Where the epilogues of two patterns meet, the later goes on. The ends of the others are returned too.
+    """
+    heads: dict[Tensor, int] = {}  # the heavy stage that each one follows, by its place in the order
+    ends: set[Tensor] = set()
+    for number, tensor in enumerate(order):
+        follows = [read.tensor for read in tensor.reads if read.tensor in heads and _aligned(tensor, read)]
+        normalises = any(read.tensor in heads and _per_row(tensor, read) for read in tensor.reads)
+        if tensor.stored:
+            continue
+        if _heavy(tensor):
+            heads[tensor] = number
+        elif follows and not normalises:
+            heads[tensor] = max(heads[source] for source in follows)
+            for source in follows:
+                if heads[source] != heads[tensor] and order[heads[source]].pattern:
+                    while source.free:
+                        source = source.inputs[0]  # noqa: PLW2901
+                    ends.add(source)
+    return set(heads), ends
 
 
 def _merged(needs: Sequence[Use]) -> list[Use]:
@@ -97,9 +110,11 @@ def _fuses(tensor: Tensor, uses: Sequence[Use], epilogue: bool) -> bool:
         return False
     group, role = uses[0].group, uses[0].role
     if role is Role.ROW:
-        return not group.anchor and not tensor.pattern and (tensor.reduction in (None, group.root.shape[-1:]))
+        return (
+            group.anchor is None and not tensor.pattern and (tensor.reduction in (None, group.root.shape[-1:]))
+        )
     if _heavy(tensor):
-        return role is Role.ALIGNED and not group.anchor and not group.rows
+        return role is Role.ALIGNED and group.anchor is None and not group.rows
     if role is Role.ALIGNED:
         return not (epilogue and group.rows)
     return not epilogue and uses[0].evaluations <= tensor.size

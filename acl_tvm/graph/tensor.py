@@ -16,7 +16,7 @@ from tvm import ir, te, tirx
 from acl_tvm.errors import Error
 from acl_tvm.graph.primitives import Expr, decode, encode, storage
 from acl_tvm.lowered import Image
-from acl_tvm.spec import Array, Quantized, Shape, Spec, spec_of
+from acl_tvm.spec import Array, Quantized, Shape, Spec, frozen_copy, spec_of
 
 
 @dataclass(frozen=True, eq=False)
@@ -148,8 +148,7 @@ def loaded(expr: Expr) -> Read | None:
 def constant(data: Array | Quantized) -> Tensor:
     """Copy an array into the graph."""
     tensor = Tensor(spec_of(data))
-    tensor.data = np.array(data.values if isinstance(data, Quantized) else data, tensor.dtype, order="C")
-    tensor.data.flags.writeable, tensor.constant = False, True
+    tensor.data, tensor.constant = frozen_copy(data.values if isinstance(data, Quantized) else data), True
     return tensor
 
 

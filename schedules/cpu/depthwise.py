@@ -5,6 +5,7 @@ For 8 bits, neighbours in x are interleaved so that one dot-product instruction 
 
 import itertools
 import math
+from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cache
@@ -24,6 +25,7 @@ from acl_tvm.schedules.statements import as_index
 from acl_tvm.spec import Spec
 
 MAX_MULTIPLIES = 300  # in a tile, which is unrolled
+SETS, WAYS = 128, 4  # of the smallest L1 among the cores
 MAX_VARIANTS = 6  # tiles of a line that meet the padding, each of which is code of its own
 
 
@@ -76,6 +78,16 @@ class Shape:
     def holds_weights(self) -> bool:
         return sum(self.registers()) + 2 <= self.job.target.cpu.registers
 
+    def crowding(self) -> float:
+        """Return a factor above 1 if so many of a tile's lines share a set of L1 that they evict each other."""
+        image, root, down = self.job.pattern.image, self.job.root, self.down
+        lines, most = (self.rows - 1) * down.stride + down.span, 0
+        for tensor, count, width in ((image, lines, image.shape[2]), (root, self.rows, self.across.outputs)):
+            pixel = self.job.anchor.shape[3] * np.dtype(tensor.dtype).itemsize
+            starts = (row * width * pixel + x * pixel for row in range(count) for x in range(self.columns + 1))
+            most += max(Counter(start // 64 % SETS for start in set(starts)).values()) if pixel >= 64 else 1
+        return 1 + 0.06 * max(0, most - WAYS)
+
     def cycles(self) -> float:
         cpu, unit, total = self.job.target.cpu, self.unit, 0.0
         lines = len(
@@ -101,7 +113,13 @@ class Shape:
                 max(vector / cpu.vector_pipes, (vector + loads + 8) / cpu.issue_width, chain) + loads / 8 + 6
             )
         channels = ceil_div(self.job.anchor.shape[3], self.vectors * unit.lanes)
-        return total * channels * self.job.anchor.shape[0] * ceil_div(self.down.outputs, self.rows)
+        return (
+            total
+            * self.crowding()
+            * channels
+            * self.job.anchor.shape[0]
+            * ceil_div(self.down.outputs, self.rows)
+        )
 
 
 @register
