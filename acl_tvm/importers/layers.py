@@ -48,6 +48,7 @@ class Layer:
         x, w = _integers(self.x, None), _integers(self.w, self.axis)
         if x is None or w is None:
             return self._floats(real(self.w), real(bias))
+        w, bias = _with_room(w, bias, self.axis) if isinstance(self.w, Scaled) else (w, bias)
         scales = x.scale.ravel() * w.scale.ravel()
         start = _steps(bias, scales)
         sums = replace(self, x=x.values, w=w.values).sums(x.zero_point.ravel(), w.zero_point.ravel(), start)
@@ -83,7 +84,7 @@ class Layer:
 
         folds = not isinstance(w, Value) and not isinstance(bias, Value)
         tensor = self.function(arranged(real(self.x)), arranged(w), arranged(bias))
-        return Value(tensor, self.order, rescaled if folds else None)
+        return Value(tensor, self.order, rescaled if folds else None, summed=True)
 
 
 def _integers(x: Any, axis: int | None) -> Any:
@@ -95,6 +96,19 @@ def _integers(x: Any, axis: int | None) -> Any:
         return None
     plain: Any = Value(labelled(x.tensor, Spec(())), x.order)
     return Scaled(plain, np.array(x.tensor.spec.scale, "float32"), np.array(x.tensor.spec.zero_point))
+
+
+def _with_room(w: Scaled, bias: Any, axis: int) -> tuple[Scaled, Any]:
+    """Double the step of channels whose bias fills int32. Quantizers leave such, where the weights are all but 0."""
+    if not isinstance(bias, Scaled) or bias.zero_point.any():
+        return w, bias
+    factor = np.where(np.abs(bias.values.astype("int64")) > LARGEST_BIAS, np.float32(2), np.float32(1))
+    if (factor == 1).all():
+        return w, bias
+    factors = along(factor, axis, w.ndim)
+    steps = np.rint((w.values - w.zero_point) / factors) + w.zero_point
+    halved = Scaled(np.rint(bias.values / factor).astype("int32"), bias.scale * factor, bias.zero_point)
+    return Scaled(steps.astype(w.values.dtype), w.scale * factors, w.zero_point), halved
 
 
 def _steps(bias: Any, scales: Array) -> Array | None:
@@ -144,6 +158,22 @@ def convolution(x: Any, w: Any, order: Order, groups: int, **window: Sequence[An
             x, window["padding"] = x.unpadded[0], np.add(window["padding"], widths).tolist()
     function = spatial(lambda rank: getattr(acl, f"conv{rank}d"), window, groups=groups)
     return Layer(function, transpose(x, order), w, 0, order)
+
+
+def transposed(x: Any, w: Any, order: Order, groups: int, outputs: Sequence[int], **window: Any) -> Layer:
+    """The transposed `convolution`. Only the padding before each axis is given; `outputs` decide the rest."""
+    x = transpose(x, order)
+    spare = spread(x.shape[1:-1], w.shape[1:-1], window) - window["padding"] - outputs
+    window["padding"] = list(zip(window["padding"], spare.clip(0).tolist(), strict=True))
+    window["output_padding"] = (-spare).clip(0).tolist()
+    if x.ndim > 4:
+        raise acl.Error("a transposed convolution has 3 axes, but must have 1 or 2")
+    return Layer(spatial(lambda _: acl.conv2d_transpose, window, groups=groups), x, w, 0, order)
+
+
+def spread(extents: Sequence[int], size: Sequence[int], window: dict[str, Any]) -> Any:
+    """Return how many cells windows cover, when `extents` count the windows."""
+    return (np.array(extents) - 1) * window["stride"] + (np.array(size) - 1) * window["dilation"] + 1
 
 
 def same_padding(*axes: Sequence[int]) -> list[tuple[int, int]]:

@@ -17,7 +17,7 @@ from acl_tvm.errors import Error
 from acl_tvm.importers import values
 from acl_tvm.importers.nodes import Key, Node
 from acl_tvm.importers.values import Operand, Value
-from acl_tvm.spec import Quantized, Spec, as_array, spec_of
+from acl_tvm.spec import Spec, as_array, spec_of
 
 KEPT_PROGRAMS = 8
 # What a converter trips over when a file's node breaks its format's rules.
@@ -176,7 +176,7 @@ class Network(ABC):
             raise Error(f"{self.__name__} takes {wanted} for its input {each.name!r}, not {spec}")
         if isinstance(x, np.ndarray) and x.dtype == "int64" and x.ndim < 2:
             return x  # it may be a shape
-        return Value(values.labelled(x.values if isinstance(x, Quantized) else x, wanted))
+        return Value(values.labelled(x, wanted))
 
     def _run(
         self, nodes: Sequence[Node], known: dict[Key, Any], outputs: Sequence[Key], unsupported: set[Node]

@@ -59,6 +59,11 @@ def clamped(x: "Tensor", steps: Steps) -> "Tensor":
     return labelled(acl.clip(labelled(x, Spec(())), *steps), x.spec)
 
 
+def from_steps(x: "Tensor", spec: Spec, steps: Steps) -> "Tensor":
+    """Quantize floats that are already divided by the scale."""
+    return clamped(labelled(acl.quantize(x, 1.0, spec.zero_point, spec.dtype), spec), steps)
+
+
 def quantize(x: Any, spec: Spec, rounding: Callable[[Any], Any] = np.rint) -> Value:
     """Quantize to a Spec's type, scale and zero point. `rounding` is for the bounds of a clamp before it."""
     order, limits = common_order([x]), np.iinfo(spec.dtype)
@@ -89,6 +94,21 @@ def add(a: Any, b: Any) -> Value:
 
 def multiply(a: Any, b: Any) -> Value:
     return _folded(a, b, 0) or _folded(b, a, 0) or apply("multiply", a, b)
+
+
+def divide(a: Any, b: Any) -> Value:
+    """Integers round towards zero."""
+    if isinstance(a, Value) and a.summed and isinstance(b, np.ndarray) and b.dtype == "float32":
+        sizes = np.abs(b)
+        if ((sizes > 2.0**-100) & (sizes < 2.0**100)).all():  # a division takes many times as long
+            return multiply(a, np.asarray(1 / b))
+    return apply("divide", a, b, rounding="trunc" if a.dtype.kind in "iu" else None)
+
+
+def remainder(a: Any, b: Any, rounding: str) -> Value:
+    if a.dtype.kind not in "iu":
+        raise acl.Error(f"the operands are {a.dtype}, but must be integers")
+    return apply("subtract", a, apply("multiply", apply("divide", a, b, rounding=rounding), b))
 
 
 def _folded(x: Any, scale: Any, shift: Any) -> Value | None:
@@ -186,3 +206,10 @@ def broadcast(x: Any, shape: Sequence[int]) -> Any:
 
 def tile(x: Any, repeats: Sequence[int]) -> Any:
     return moved(acl.tile, x, [repeats[axis] for axis in common_order([x])])
+
+
+def resize(x: Any, order: Order, **options: Any) -> Value:
+    """Resize an image whose channels come last in `order`."""
+    if options["method"] == "nearest":
+        return Value(acl.resize(arranged(x, order), **options), order)
+    return apply("resize", x, order=order, **options)

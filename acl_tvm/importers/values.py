@@ -37,6 +37,7 @@ class Value:
     rescaled: Callable[[Any, Any], "Value | None"] | None = None  # times a scale plus a shift, on the last axis
     requantized: Callable[[Spec, Steps], "Tensor"] | None = None  # before it was clamped to `bounds`
     bounds: tuple[float, float] = (-math.inf, math.inf)
+    summed: bool = False  # of floats in an order of our choosing, so that its last bit means nothing
     unpadded: tuple["Value", Sequence[Sequence[int]]] | None = None  # what it pads with zeros, and by how much
 
     @property
@@ -107,7 +108,7 @@ def labelled(x: Any, spec: Spec) -> "Tensor":
     """See a tensor's integers under a Spec's scale and zero point, or under none."""
     from acl_tvm.graph.tensor import constant, view
 
-    source = constant(x) if isinstance(x, np.ndarray) else x
+    source = constant(x) if isinstance(x, np.ndarray | Quantized) else x
     if source.viewed is not None and source.viewed.shape == source.shape:
         source = source.viewed
     return view(source, Spec(source.shape, source.dtype, spec.scale, spec.zero_point))

@@ -1,18 +1,31 @@
 """ONNX's elementwise operators and reductions."""
 
 import math
+from dataclasses import replace
 from functools import reduce
 from typing import Any
 
 import numpy as np
 
+import acl_tvm as acl
 from acl_tvm.errors import one_of
 from acl_tvm.importers import operations
 from acl_tvm.importers.nodes import Node, refuse
 from acl_tvm.importers.onnx.table import TABLE, converts, dtype_of
 from acl_tvm.importers.operations import apply, cast
-from acl_tvm.importers.values import Value, number, numbers, positions, real, reshape
-from acl_tvm.spec import dtype_name
+from acl_tvm.importers.values import (
+    Steps,
+    Value,
+    arranged,
+    is_quantized,
+    labelled,
+    number,
+    numbers,
+    positions,
+    real,
+    reshape,
+)
+from acl_tvm.spec import Spec, dtype_name
 
 ALIKE = (
     "Abs Ceil Cos Equal Erf Exp Floor Greater IsNaN Less Log PRelu Reciprocal Round Sigmoid Sign Sin Sqrt Tanh"
@@ -29,12 +42,13 @@ def activation(x: Any, kind: str, a: float | None = None, b: float | None = None
     return apply("activation", x, kind=kind, a=a, b=b)
 
 
-TABLE["Add"], TABLE["Mul"] = operations.add, operations.multiply
+TABLE["Mul"] = operations.multiply
 TABLE["Sum"] = lambda *xs: reduce(operations.add, xs)
 TABLE["Mean"] = lambda *xs: apply("divide", reduce(operations.add, xs), len(xs))
 TABLE["Min"] = lambda *xs: reduce(lambda a, b: apply("minimum", a, b), xs)
 TABLE["Max"] = lambda *xs: reduce(lambda a, b: apply("maximum", a, b), xs)
-TABLE["Div"] = lambda a, b: apply("divide", a, b, rounding="trunc" if a.dtype.kind in "iu" else None)
+TABLE["Div"] = operations.divide
+TABLE["Mod"] = lambda a, b, *, fmod=0: operations.remainder(a, b, "trunc" if fmod else "floor")
 TABLE["Relu"] = lambda x: operations.clip(x, 0, None)
 TABLE["LeakyRelu"] = lambda x, *, alpha=0.01: activation(x, "leaky_relu", alpha)
 TABLE["Elu"] = lambda x, *, alpha=1.0: activation(x, "elu", alpha)
@@ -53,6 +67,21 @@ TABLE["com.microsoft.FastGelu"] = lambda x, bias=None: gelu(
 @converts(*ALIKE.split(), *RENAMED)
 def elementwise(*operands: Any, node: Node) -> Value:
     return apply(RENAMED.get(node.kind, node.kind.lower()), *operands)
+
+
+@converts("Add")
+def add(a: Any, b: Any) -> Value:
+    """Quantized operands are summed in float32, as ONNX defines; ACL's 16-bit multipliers are often a step off."""
+    total = operations.add(a, b)
+    if not is_quantized(a) or not is_quantized(b):
+        return total
+
+    def requantized(spec: Spec, steps: Steps) -> Any:
+        terms = (arranged(x, total.order) for x in (a, b))
+        terms = (labelled(x, Spec((), x.dtype, x.spec.scale / spec.scale, x.spec.zero_point)) for x in terms)
+        return operations.from_steps(acl.add(*terms, out_dtype="float32"), spec, steps)
+
+    return replace(total, requantized=requantized)
 
 
 @converts("Gelu", "com.microsoft.Gelu")
@@ -81,14 +110,6 @@ def power(x: Any, exponent: Any) -> Any:
         result = apply("select", np.asarray(bits >> bit & 1 == 1), apply("multiply", result, x), result)
         x = apply("square", x)
     return result
-
-
-@converts("Mod")
-def remainder(a: Any, b: Any, *, fmod: int = 0) -> Value:
-    refuse(dtype=None if a.dtype.kind in "iu" else a.dtype.name)  # that of floats is exact, which this is not
-    return apply(
-        "subtract", a, apply("multiply", apply("divide", a, b, rounding="trunc" if fmod else "floor"), b)
-    )
 
 
 @converts("IsInf")

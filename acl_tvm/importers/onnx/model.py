@@ -12,7 +12,7 @@ from onnx import defs, external_data_helper, helper, inliner, numpy_helper
 from acl_tvm.errors import Error
 from acl_tvm.importers.network import MALFORMED, Input, Network
 from acl_tvm.importers.nodes import Key, Node, needed
-from acl_tvm.importers.onnx import arithmetic, movement, neural, quantized  # noqa: F401 (they fill the table)
+from acl_tvm.importers.onnx import arithmetic, images, movement, neural, quantized, signals  # noqa: F401 (they fill the table)
 from acl_tvm.importers.onnx.table import TABLE, dtype_of
 from acl_tvm.importers.values import Operand, Scaled, Value, arranged, number, real
 from acl_tvm.spec import Spec

@@ -1,6 +1,7 @@
 """ONNX's operators that make, pick and move elements."""
 
 import math
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -10,7 +11,9 @@ from acl_tvm.errors import one_of
 from acl_tvm.importers import operations, values
 from acl_tvm.importers.nodes import Node, refuse
 from acl_tvm.importers.onnx.table import TABLE, converts
-from acl_tvm.importers.values import Value, arranged, channels_last, number, numbers, reshape
+from acl_tvm.importers.values import Value, arranged, channels_last, number, numbers, real, reshape
+
+SCATTERS = {"none": "update", "add": "add", "mean": "add", "mul": "multiply", "min": "min", "max": "max"}
 
 TABLE["Identity"] = lambda x: x
 TABLE["Shape"] = lambda x, *, start=0, end=None: np.array(x.shape[start:end], "int64")
@@ -112,3 +115,30 @@ def blocks(x: Any, *, blocksize: int, mode: str = "DCR", node: Node) -> Value:
 def triangle(x: Any, k: Any = None, *, upper: int = 1) -> Value:
     kept = (np.triu if upper else np.tril)(np.ones(x.shape[-2:], bool), number("k", k, 0))
     return operations.apply("select", kept, x, np.zeros((), x.dtype))
+
+
+def _scattered(function: Any, x: Any, indices: Any, updates: Any, reduction: str, *axis: int) -> Any:
+    one_of("reduction", reduction, SCATTERS)
+    indices, scatter = arranged(indices), partial(function, function=SCATTERS[reduction])
+    total = Value(scatter(arranged(real(x)), indices, arranged(real(updates)), *axis))
+    if reduction != "mean":
+        return total
+    counts = scatter(np.ones(x.shape, x.dtype), indices, np.ones(updates.shape, x.dtype), *axis)
+    return operations.divide(total, Value(counts))
+
+
+@converts("ScatterND")
+def scatter(x: Any, indices: Any, updates: Any, *, reduction: str = "none") -> Any:
+    return _scattered(acl.scatter, x, indices, updates, reduction)
+
+
+@converts("ScatterElements", "Scatter")
+def scatter_elements(x: Any, indices: Any, updates: Any, *, axis: int = 0, reduction: str = "none") -> Any:
+    return _scattered(acl.scatter_elements, x, indices, updates, reduction, axis)
+
+
+@converts("TopK")
+def top_k(x: Any, k: Any, *, axis: int = -1, largest: int = 1, sorted: int = 1) -> list[Any]:
+    (axis,) = values.positions(x, [axis])
+    best, places = values.moved(acl.top_k, x, number("k", k), axis=axis, largest=bool(largest))
+    return [best, operations.cast(places, np.dtype("int64"))]

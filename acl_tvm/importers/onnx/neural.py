@@ -19,7 +19,7 @@ from acl_tvm.importers.values import (
     arranged,
     channels_last,
     is_quantized,
-    labelled,
+    numbers,
     positions,
     real,
     reshape,
@@ -31,7 +31,7 @@ from acl_tvm.spec import Array, Spec
 def requantize(sums: Any, x_scale: Array, w_scale: Array, spec: Spec, steps: Steps) -> Any:
     """ONNX scales its sums in float32 and rounds them once, where ACL's fixed point would round twice."""
     scaled = acl.multiply(acl.cast(sums, "float32"), x_scale * w_scale / np.float32(spec.scale))
-    return operations.clamped(labelled(acl.quantize(scaled, 1.0, spec.zero_point, spec.dtype), spec), steps)
+    return operations.from_steps(scaled, spec, steps)
 
 
 def window(
@@ -196,3 +196,49 @@ def unit_length(x: Any, *, axis: int = -1, p: int = 2) -> Any:
     length = operations.reduce("sum", apply("abs" if p == 1 else "square", wide), [axis], True)
     length = length if p == 1 else apply("sqrt", length)
     return operations.cast(apply("divide", wide, apply("select", length, length, 1.0)), x.dtype)
+
+
+@converts("LRN")
+def local_response(x: Any, *, size: int, alpha: float = 1e-4, beta: float = 0.75, bias: float = 1) -> Any:
+    image = x if x.ndim == 4 else reshape(x, (*x.shape[:2], 1, math.prod(x.shape[2:])))
+    options = {"size": size, "alpha": alpha, "beta": beta, "kappa": bias}
+    return reshape(apply("local_response_normalization", image, order=channels_last(4), **options), x.shape)
+
+
+@converts("ConvTranspose")
+def conv_transpose(
+    x: Any,
+    w: Any,
+    bias: Any = None,
+    *,
+    group: int = 1,
+    output_padding: Any = 0,
+    output_shape: Sequence[int] = (),
+    auto_pad: str = "NOTSET",
+    **options: Any,
+) -> Value:
+    order, (channels, each, *size), options["kernel_shape"] = channels_last(x.ndim), w.shape, w.shape[2:]
+    sweep = window(x.shape[2:], **options)
+    full, (before, after) = (
+        layers.spread(x.shape[2:], size, sweep) + output_padding,
+        np.transpose(sweep["padding"]),
+    )
+    outputs = full - before - after
+    if output_shape or auto_pad.startswith("SAME"):
+        outputs = output_shape[-len(size) :] or np.minimum(np.multiply(x.shape[2:], sweep["stride"]), full)
+        before = ((full - outputs).clip(0) + (auto_pad != "SAME_UPPER")) // 2
+    w = transpose(reshape(w, (group, channels // group, each, *size)), (0, *range(2, x.ndim + 1), 1))
+    sweep["padding"], w = before.tolist(), reshape(w, (group * each, *size, channels // group))
+    return layers.transposed(x, w, order, group, outputs, **sweep).result(bias, requantize)
+
+
+@converts("MaxUnpool")
+def unpool(x: Any, indices: Any, output_shape: Any = None, **options: Any) -> Any:
+    """The indices count through the whole tensor, as it is without `output_shape`."""
+    sweep = window(x.shape[2:], **options)
+    extents = layers.spread(x.shape[2:], options["kernel_shape"], sweep) - np.sum(sweep["padding"], axis=1)
+    shape, row = (*x.shape[:2], *extents.tolist()), (1, 1, 1, -1)
+    flat = (arranged(reshape(each, row)) for each in (x, indices))
+    result = reshape(Value(acl.max_unpool2d(*flat, (1, math.prod(shape)), layout="NCHW")), shape)
+    wanted = numbers("output_shape", output_shape, shape)
+    return operations.pad(result, [(0, want - have) for want, have in zip(wanted, shape, strict=True)])

@@ -38,8 +38,8 @@ TABLE["GELU"] = lambda x, *, approximate=False: apply(
 )
 TABLE["SOFTMAX"] = lambda x, *, beta=0.0: apply("softmax", x, axis=_last(x), beta=beta)
 TABLE["LOG_SOFTMAX"] = lambda x: apply("log_softmax", x, axis=_last(x))
-TABLE["DIV"] = lambda a, b: apply("divide", a, b, rounding="trunc" if a.dtype.kind in "iu" else None)
-TABLE["FLOOR_MOD"] = lambda a, b: apply("subtract", a, apply("multiply", apply("floor_divide", a, b), b))
+TABLE["DIV"] = operations.divide
+TABLE["FLOOR_MOD"] = lambda a, b: operations.remainder(a, b, "floor")
 TABLE["SHAPE"] = lambda x: np.array(x.shape, "int32")
 TABLE["RANK"] = lambda x: np.array(x.ndim, "int32")
 TABLE["ZEROS_LIKE"] = lambda x: np.zeros(x.shape, x.dtype)
@@ -133,7 +133,7 @@ def convolution(x: Any, w: Any, bias: Any = None, *, node: Node, **options: int)
 @converts("FULLY_CONNECTED")
 def fully_connected(x: Any, w: Any, bias: Any = None, *, keep_num_dims: bool = False) -> Value:
     rows = x if keep_num_dims and x.ndim > 1 else reshape(x, (-1, w.shape[1]))
-    result = layers.product(rows, transpose(w, (1, 0))).result(bias, integers.requantize)
+    result = layers.product(rows, transpose(w, (1, 0))).result(bias, integers.requantize_once)
     return reshape(result, w.shape[:1]) if keep_num_dims and x.ndim == 1 else result  # type: ignore[no-any-return]
 
 

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 import acl_tvm as acl
+from acl_tvm.importers.operations import clamped
 from acl_tvm.importers.values import Steps, Value, arranged, is_quantized, labelled
 from acl_tvm.spec import BYTES, Array, Spec
 
@@ -41,6 +42,19 @@ def scaled(sums: "Tensor", q: Array, shift: Array, spec: Spec, steps: Steps) -> 
 def requantize(sums: "Tensor", x_scale: Array, w_scale: Array, spec: Spec, steps: Steps) -> "Tensor":
     product = x_scale * w_scale if spec.dtype == "uint8" else x_scale.astype("float64") * w_scale
     return scaled(sums, *fixed_point(product.astype("float64") / spec.scale), spec, steps)
+
+
+def requantize_once(sums: "Tensor", x_scale: Array, w_scale: Array, spec: Spec, steps: Steps) -> "Tensor":
+    """The fully connected layer alone rounds once. With the sums shifted up, our first rounding loses nothing."""
+    from acl_tvm.graph.primitives import saturating_shift
+    from acl_tvm.graph.tensor import compute
+    from acl_tvm.operators.fixed_point import per_channel
+
+    q, shift = fixed_point(x_scale.astype("float64") * w_scale / spec.scale)
+    up = np.clip(29 - np.iinfo(spec.dtype).bits - shift, 0, 31)  # what then saturates is out of range anyway
+    amount = per_channel(up.astype("int32"))
+    shifted = compute(sums.spec, lambda *at: saturating_shift(sums(*at), amount(at[-1])))
+    return scaled(shifted, q, shift + up, spec, steps)
 
 
 def exact(value: Value, requantized: Any, *operands: Any, **options: Any) -> Value:
@@ -95,7 +109,7 @@ def mean(spec: Spec, steps: Steps, x: Any, axes: list[int]) -> "Tensor":
 def average(spec: Spec, steps: Steps, x: Any, **window: Any) -> "Tensor":
     """Average the stored integers, with halves away from zero. The result has x's scale."""
     stored = acl.pool2d(labelled(x, Spec((), x.dtype, TIE_BREAK)), "avg", **window, out_scale=1.0)
-    return labelled(acl.clip(labelled(stored, Spec(())), *steps), spec)
+    return clamped(labelled(stored, spec), steps)
 
 
 def rescale(spec: Spec, steps: Steps, x: Any) -> "Tensor":

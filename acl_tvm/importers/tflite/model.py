@@ -15,6 +15,7 @@ from acl_tvm.errors import Error
 from acl_tvm.importers import operations
 from acl_tvm.importers.network import MALFORMED, Input, Network
 from acl_tvm.importers.nodes import Key, Node, needed
+from acl_tvm.importers.tflite import images, recurrent  # noqa: F401 (they add to the table)
 from acl_tvm.importers.tflite.converters import TABLE
 from acl_tvm.importers.tflite.integers import round_away
 from acl_tvm.importers.values import Operand, Scaled, Value, along, arranged, real
@@ -79,8 +80,12 @@ class TfliteNetwork(Network):
         if dtype == "int4":
             nibbles = np.stack([data << 4, data], axis=-1).view("int8") >> 4
             data, dtype = nibbles.ravel()[: np.prod(shape)], "int8"
-        values = data.view(dtype).reshape(shape) if data.size else np.broadcast_to(np.zeros((), dtype), shape)
         scale, zero_point, axis = self._quantization[index]
+        values = (
+            data.view(dtype).reshape(shape)
+            if data.size
+            else np.broadcast_to(zero_point[:1].sum().astype(dtype), shape)
+        )
         if not scale.size or dtype not in (*QUANTIZABLE, "int64"):
             return values
         axis = axis if len(shape) > 1 else 0  # a depthwise bias names the axis of its weights
@@ -124,8 +129,8 @@ class TfliteNetwork(Network):
 
     def _convert(self, node: Node, operands: Sequence[Any]) -> Sequence[Operand]:
         options, kinds = dict(node.attributes), list(map(self._kind, node.outputs))
-        recurrent = "RNN" in node.kind or "LSTM" in node.kind  # their activation acts in every step
-        activation = 0 if recurrent else options.pop("fused_activation_function", 0)
+        fused = "SEQUENCE" not in node.kind  # a recurrent layer's activation acts in every step
+        activation = options.pop("fused_activation_function", 0) if fused else 0
         if activation not in (*CLAMPS, TANH):
             raise Error(f"the fused activation {activation} is not supported")
         results = TABLE.convert(replace(node, attributes=options, source=kinds), operands)
