@@ -39,12 +39,12 @@ def _check_divides(name: str, value: Any, divisor: int, extent: int, what: str) 
         raise Error(f"{name}={value!r} needs {what} to be a multiple of {divisor}, but it is {extent}")
 
 
-def _sides(name: str, value: Any, layout: str) -> list[tuple[int, ...]]:
+def sides(name: str, value: Any, layout: str) -> list[tuple[int, ...]]:
     """Return (before, after) for each axis of the layout, from a number, or a number or pair for H and W."""
-    sides = listed(value) if len(listed(value)) != 1 else listed(value) * 2
-    if len(sides) != 2:
+    given = listed(value) if len(listed(value)) != 1 else listed(value) * 2
+    if len(given) != 2:
         raise Error(f"{name}={value!r} must be a number, or a number or (before, after) for each of 2 axes")
-    spatial = dict(zip("HW", sides, strict=True))
+    spatial = dict(zip("HW", given, strict=True))
     return [per_axis(name, spatial.get(axis, 0), 2, low=0) for axis in layout]
 
 
@@ -77,7 +77,7 @@ def depth_to_space(x: Tensor, block: Any, *, mode: str = "DCR", layout: str = "N
 def space_to_batch(x: Tensor, block: Any, padding: Any = 0, *, layout: str = "NHWC") -> Tensor:
     """Pad with zeros, then move each block of pixels into the batch, which then runs (dy, dx, n)."""
     _image(x, layout)
-    x = pad(x, _sides("padding", padding, layout))
+    x = pad(x, sides("padding", padding, layout))
     return regrouped(x, _spelled(layout, H="Hy", W="Wx"), _spelled(layout, N="yxN"), **_block(x, block, layout))
 
 
@@ -87,7 +87,7 @@ def batch_to_space(x: Tensor, block: Any, crop: Any = 0, *, layout: str = "NHWC"
     height, width = per_axis("block", block, 2)
     _check_divides("block", block, height * width, _image(x, layout)["N"], "the batch")
     x = regrouped(x, _spelled(layout, N="yxN"), _spelled(layout, H="Hy", W="Wx"), y=height, x=width)
-    kept = [range(low, n - high) for n, (low, high) in zip(x.shape, _sides("crop", crop, layout), strict=True)]
+    kept = [range(low, n - high) for n, (low, high) in zip(x.shape, sides("crop", crop, layout), strict=True)]
     if any(each.start > each.stop for each in kept):
         raise Error(f"crop={crop!r} must be no larger than the image, which is {x.shape}")
     return part(x, dict(enumerate(kept)))

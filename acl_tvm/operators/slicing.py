@@ -12,10 +12,10 @@ from tvm import tirx
 from acl_tvm.errors import Error, one_of
 from acl_tvm.graph.primitives import Expr
 from acl_tvm.graph.tensor import Tensor, compute
-from acl_tvm.operators import catalogue
 from acl_tvm.operators.axes import axes_of, axis_of, element, listed, resized, wholes
 from acl_tvm.operators.calling import operator
 from acl_tvm.operators.checks import whole
+from acl_tvm.operators.concatenation import concatenate
 from acl_tvm.operators.shaping import expand_dims, squeeze
 from acl_tvm.operators.windows import inside, per_axis
 
@@ -35,7 +35,7 @@ def part(x: Tensor, ranges: Mapping[int, range]) -> Tensor:
 
 @operator
 def slice(x: Tensor, starts: Any, ends: Any, steps: Any = None, *, axes: Any = None) -> Tensor:
-    """x[start:end:step] along each of `axes` (by default the first ones), as in Python. An entry may be None."""
+    """x[start:end:step] along each of `axes`, by default the first ones. As in Python, each may be None."""
     starts, ends = listed(starts), listed(ends)
     steps = [None] * len(starts) if steps is None else listed(steps)
     axes = axes_of(range(len(starts)) if axes is None else axes, x.ndim, "axes")
@@ -81,7 +81,7 @@ def stack(xs: Sequence[Tensor], axis: int = 0) -> Tensor:
     if len(shapes := dict.fromkeys(x.shape for x in xs)) > 1:
         raise Error(f"xs has the shapes {', '.join(map(str, shapes))}, but all must be equal")
     axis = axis_of(axis, xs[0].ndim + 1)
-    return catalogue()["concatenate"]([expand_dims(x, axis) for x in xs], axis=axis)  # type: ignore[no-any-return]
+    return concatenate([expand_dims(x, axis) for x in xs], axis=axis)  # type: ignore[no-any-return]
 
 
 @operator

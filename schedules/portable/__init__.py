@@ -1,0 +1,1 @@
+"""Schedules that are written once, for both back ends."""
