@@ -95,8 +95,9 @@ def high_multiply(a: Expr, b: Expr) -> Expr:
 
 @primitive
 def rounding_shift(x: Expr, amount: Expr) -> Expr:
-    """x * 2**amount in int32 for an amount from -31 to 0, halves rounded up: NEON's srshl."""
-    return (x >> -amount) + (((x << 1) >> -amount) & 1)
+    """x * 2**amount in int16 or int32, for an amount from 1 - bits to 0, halves rounded up: NEON's srshl."""
+    wide, right = x.astype("int32"), -amount.astype("int32")
+    return ((wide >> right) + (((wide << 1) >> right) & 1)).astype(dtype_of(x))
 
 
 @primitive
@@ -119,9 +120,11 @@ PORTABLE["round_to_int"] = _round_to_int
 
 
 def offset_and_narrow(steps: Expr, zero_point: int, dtype: str) -> Expr:
-    """Add a zero point to int32 steps, and saturate to `dtype`."""
+    """Add a zero point to whole steps, and saturate to `dtype`."""
     if np.dtype(dtype).itemsize == 1:  # through 16 bits, which halves the work and clamps nothing that matters
         steps = saturate(steps, "int16")
+    if (dtype, zero_point) == ("int8", -128):  # as after most ReLUs: one flip of the narrow result
+        return (saturate(steps, "uint8") ^ const(128, "uint8")).astype("int8")
     return saturate(saturating_add(steps, zero_point) if zero_point else steps, dtype)
 
 

@@ -14,10 +14,11 @@ from acl_tvm.graph.primitives import (
     let,
     offset_and_narrow,
     rounding_shift,
+    saturate,
     saturating_shift,
 )
 from acl_tvm.graph.tensor import constant
-from acl_tvm.spec import Array
+from acl_tvm.spec import BYTES, Array
 
 
 def quantize_multiplier(real: Any) -> tuple[Array, Array]:
@@ -44,7 +45,14 @@ class Requantizer:
 
     def __init__(self, q: Array, shift: Array, zero_point: int, dtype: str, bounds: tuple[int, int]) -> None:
         self.zero_point, self.dtype, self.bounds = zero_point, dtype, bounds
-        self.q, self.right = per_channel(q), per_channel(-np.maximum(shift, 0))
+        # An 8-bit result can take most of the shift while it narrows, and round in 16 bits, twice as fast. What
+        # saturates there is out of range anyway.
+        right, early = np.maximum(shift, 0), min(int(shift.min(initial=31)) - 1, 16)
+        self.early = early if dtype in BYTES and early > 0 and right.max(initial=0) - early <= 7 else 0
+        self.q, self.right = (
+            per_channel(q),
+            per_channel((self.early - right).astype("int16" if self.early else "int32")),
+        )
         self.left = per_channel(np.maximum(-shift, 0)) if (shift < 0).any() else None
         # The shift rounds halves away from zero, where the instruction rounds them up. So negative values are
         # first lowered by one, unless the clamp hides them anyway or the channel is not shifted.
@@ -56,6 +64,8 @@ class Requantizer:
         right = self.right(channel)
         if self.lowers:
             x = let(x, lambda x: x + ((x if self.all_shifted else x & right) >> 31))
+        if self.early:
+            x = saturate(x >> self.early, "int16")
         return clamp_to(offset_and_narrow(rounding_shift(x, right), self.zero_point, self.dtype), *self.bounds)
 
 

@@ -10,6 +10,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cache
 
+import numpy as np
 from tvm import te, tirx
 
 from acl_tvm.graph.patterns import Sweep

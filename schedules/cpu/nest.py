@@ -148,14 +148,14 @@ class CpuNest(Nest):
             return self.intrinsic("llvm.ctlz", vector_type(dtype, lanes), operands[0], tirx.const(False))
         if name == "saturating_add":
             return self.intrinsic(f"llvm.{'su'[dtype[0] == 'u']}add.sat", vector_type(dtype, lanes), *operands)
-        if name in NEON and self.cpu.arch == "aarch64" and lanes > 1:
-            width = min(lanes, 4)
+        if name in NEON and self.cpu.arch == "aarch64" and lanes * operands[0].ty.dtype.bits >= 64:
+            width, result = min(lanes, 8 if dtype == "int16" else 4), "int16" if dtype == "int16" else "int32"
             pieces = [
                 [self.shuffle([operand], range(first, first + width)) for operand in operands]
                 for first in range(0, lanes, width)
             ]
             neon = f"llvm.aarch64.neon.{NEON[name]}"
-            return self.concatenate([self.intrinsic(neon, f"int32x{width}", *piece) for piece in pieces])
+            return self.concatenate([self.intrinsic(neon, f"{result}x{width}", *piece) for piece in pieces])
         return None
 
     def build(self) -> Built:

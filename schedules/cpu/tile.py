@@ -86,7 +86,9 @@ class Tile:
         nest, unit = self.nest, self.unit
         joined = max(1, unit.vector_bytes // np.dtype(dtype).itemsize // unit.lanes)
         for row in range(self.rows):
-            vectors = [register.get() for register in self.sums[row // unit.rows]]
+            if row % unit.rows == 0:  # pinned, so that rows go one by one and their steps mix on the pipes
+                group = [nest.pinned(register.get()) for register in self.sums[row // unit.rows]]
+            vectors = group
             if unit.rows == 2:
                 vectors = [
                     nest.interleave(vectors[at : at + 2], 2)[row % 2] for at in range(0, len(vectors), 2)
