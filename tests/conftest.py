@@ -20,6 +20,9 @@ def pytest_configure(config):
         folder = tempfile.TemporaryDirectory(prefix="acl-tvm-tests-", ignore_cleanup_errors=True)
         config.add_cleanup(folder.cleanup)
         os.environ["ACL_TVM_CACHE_DIR"] = folder.name
+    os.environ.pop("ACL_TVM_RECORDS", None)
+    os.environ["POCL_CACHE_DIR"] = os.path.join(os.environ["ACL_TVM_CACHE_DIR"], "pocl")
+    os.environ["POCL_WORK_GROUP_SPECIALIZATION"] = "0"  # one compile a kernel, not two
 
 
 def pytest_collection_modifyitems(config, items):

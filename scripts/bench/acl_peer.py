@@ -8,6 +8,7 @@ import numpy as np
 
 from acl_tvm.errors import one_of
 from acl_tvm.spec import Array, Quantized, Spec, spec_of
+from bench.cases import values_of
 from bench.windows import Window
 
 _ACTIVATIONS = (None, "relu", "relu6", "tanh", "sigmoid", "gelu", "hard_swish")
@@ -31,7 +32,7 @@ class AclScript:
 
     def input(self, data: Array | Quantized, layout: str = "NHWC", constant: bool = False) -> Tensor:
         tensor = self._declare(spec_of(data), layout, constant)
-        self.data[tensor.number] = (data.values if isinstance(data, Quantized) else data).tobytes()
+        self.data[tensor.number] = values_of(data).tobytes()
         return tensor
 
     def gemm(self, a: Tensor, b: Operand, c: Operand | None = None, *, activation: str | None = None) -> Tensor:

@@ -3,20 +3,50 @@
 import bisect
 import pickle
 import tempfile
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from acl_tvm import cache
-from acl_tvm.spec import Array, Quantized
+from acl_tvm import cache, targets
+from acl_tvm.export import export
+from acl_tvm.spec import Array
 from bench import cycles, tools, trace
 from bench.acl_peer import AclScript
+from bench.cases import Case, Data, difference, values_of
+from bench.suites import Options, Row
 from bench.trace import Cost
 
-Data = Array | Quantized
+FLOOR = 0.98  # no case should be slower than this, against ACL
+_FEW_MISSES = 64  # added to both sides, so that 3 misses to 1 is no finding
+
+
+def compare(
+    group: str, goal: float, cases: Iterable[Case], options: Options, floor: float = FLOOR
+) -> Iterator[Row]:
+    """Model each case on both sides, on each core."""
+    for case in cases:
+        for core in options.cores if options.wants(group, case.name) else []:
+            program = case.build(core)
+            cost, output = run_ours(program, case.inputs, core)
+            theirs, expected = run_acl(case.fn, case.inputs, core)
+            if options.profile:
+                print(program.explain(), cost.profile(4, False), "ACL:", theirs.profile(3, False), sep="\n")
+            share = case.macs / peak(core, case.inputs[0].dtype.name) / cost.cycles or None
+            details: Any = (goal, floor, share, misses(cost, theirs), difference(output, expected))
+            yield Row(group, case.name, f"model {core}", "ACL", cost.cycles, theirs.cycles, "cycles", *details)
+
+
+def peak(core: str, dtype: str) -> float:
+    """Return the most multiply-adds that a core does in a cycle."""
+    cpu = targets.load(core).cpu
+    return cpu.vector_pipes * {"float32": 4, "float16": 8}.get(dtype, 32 if "i8mm" in cpu.features else 16)
+
+
+def misses(cost: Cost, theirs: Cost) -> float:
+    return max((a + _FEW_MISSES) / (b + _FEW_MISSES) for a, b in ((cost.l1, theirs.l1), (cost.l2, theirs.l2)))
 
 
 def ours(program: Any, inputs: Sequence[Data], core: str) -> Cost:
@@ -31,10 +61,8 @@ def acl(op: str, inputs: Sequence[Data], core: str, **params: Any) -> Cost:
 
 def run_ours(program: Any, inputs: Sequence[Data], core: str) -> tuple[Cost, Array]:
     """Return the cost and the first output of a program."""
-    from acl_tvm.export import export
-
     lowered = getattr(program, "lowered", program)
-    arrays = [x.values if isinstance(x, Quantized) else x for x in inputs]
+    arrays = list(map(values_of, inputs))
     arrays += [np.zeros(spec.shape, spec.dtype) for spec in lowered.outputs]
     with tempfile.TemporaryDirectory() as name:
         folder, files = Path(name), [f"{index}.bin" for index in range(len(arrays))]
@@ -55,7 +83,8 @@ def run_acl(fn: Callable[..., Any], inputs: Sequence[Data], core: str) -> tuple[
     """Return the cost and the output of `fn(library, *inputs)` on ACL. They are kept in the disk cache."""
     script = AclScript()
     spec = fn(script, *map(script.input, inputs)).spec
-    text, driver = "\n".join(script.lines), tools.acl_driver()
+    text = "\n".join(script.lines)
+    driver = tools.acl_driver(float16=inputs[0].dtype == "float16")
 
     def measure() -> bytes:
         with tempfile.TemporaryDirectory() as name:

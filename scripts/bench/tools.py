@@ -13,6 +13,22 @@ from acl_tvm import cache
 from acl_tvm.errors import Error
 
 NATIVE = Path(__file__).parent / "native"
+_CXX = "aarch64-linux-gnu-g++"
+_ARM_GEMM = "src/core/NEON/kernels/arm_gemm"
+_INCLUDES = (".", _ARM_GEMM, "src/core/NEON/kernels/assembly", "src/cpu/kernels/assembly")
+_FLOAT16_SOURCES = [
+    "src/cpu/operators/internal/CpuGemmAssemblyDispatch.cpp",
+    *(
+        f"{_ARM_GEMM}/{name}.cpp"
+        for name in ("gemm_fp16", "interleave_indirect", "mergeresults-fp16", "transform")
+    ),
+    *(f"{_ARM_GEMM}/kernels/a64_hgemm_8x24/{core}.cpp" for core in ("generic", "a55r1", "x1")),
+    *(f"{_ARM_GEMM}/kernels/a64_hybrid_fp16_mla_6x32/{core}.cpp" for core in ("generic", "a55")),
+]
+_FLOAT16_OPTIONS = (
+    *("-O3", "-march=armv8.2-a+fp16", "-DARM_COMPUTE_ENABLE_NEON"),
+    *("-DENABLE_FP16_KERNELS", "-DARM_COMPUTE_ENABLE_FP16"),
+)
 
 
 def run(*command: object, text: str | None = None, cwd: Path | None = None) -> str:
@@ -31,7 +47,7 @@ def run(*command: object, text: str | None = None, cwd: Path | None = None) -> s
 @functools.cache
 def acl_root() -> Path:
     """Return the folder that holds Debian's arm64 build of ACL 24.11, under usr/."""
-    root = platformdirs.user_cache_path("acl_tvm-benchmarks", ensure_exists=True) / "acl"
+    root = platformdirs.user_cache_path("acl_tvm-benchmarks", ensure_exists=True) / "acl-24.11"
     if not root.exists():
         print("Fetching Arm Compute Library from Debian", file=sys.stderr)
         with tempfile.TemporaryDirectory(dir=root.parent) as folder:
@@ -46,14 +62,16 @@ def trace_plugin() -> Path:
     return _built("gcc", NATIVE / "trace_plugin.c", "-O3", "-shared", "-fPIC", version)
 
 
-def acl_driver() -> Path:
-    usr = acl_root() / "usr"
-    return _built(
-        "aarch64-linux-gnu-g++",
-        NATIVE / "acl_driver.cpp",
-        *("-O1", "-std=c++17", "-w", "-idirafter", usr / "include/aarch64-linux-gnu"),
-        *(usr / "lib/aarch64-linux-gnu/libarm_compute.so", "-Wl,--allow-shlib-undefined"),
-    )
+def acl_driver(float16: bool = False) -> Path:
+    """Debian builds ACL for Armv8.0. With `float16`, the GEMM that it leaves out is compiled in."""
+    usr, source = acl_root() / "usr", acl_root() / "source"
+    options = ["-std=c++17", "-w", "-idirafter", usr / "include/aarch64-linux-gnu"]
+    objects = []
+    for file in _FLOAT16_SOURCES if float16 else ():
+        includes = [f"-I{source / folder}" for folder in _INCLUDES]
+        objects.append(_built(_CXX, source / file, *options, *includes, *_FLOAT16_OPTIONS, "-c"))
+    libraries = [usr / "lib/aarch64-linux-gnu/libarm_compute.so", "-Wl,--allow-shlib-undefined"]
+    return _built(_CXX, NATIVE / "acl_driver.cpp", "-O1", *options, *objects, *libraries)
 
 
 def _built(compiler: str, source: Path, *options: object) -> Path:

@@ -1,0 +1,5 @@
+import sys
+
+from acl_tvm.cli import main
+
+sys.exit(main())

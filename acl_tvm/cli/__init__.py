@@ -1,0 +1,21 @@
+"""The `acl-tvm` command."""
+
+import importlib
+import sys
+from collections.abc import Sequence
+
+from acl_tvm.cli.arguments import parse
+from acl_tvm.errors import Error
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    """Return 0, 1 if a check failed, or 2 for bad input."""
+    options = parse(sys.argv[1:] if argv is None else argv)
+    command = importlib.import_module(f"{__name__}.{options.command}")  # each loads only what it needs
+    try:
+        return int(command.main(options))
+    except (Error, OSError) as error:
+        print(f"acl-tvm: {error}", file=sys.stderr)
+        return 2
+    except KeyboardInterrupt:
+        return 130

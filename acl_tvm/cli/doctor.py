@@ -1,0 +1,33 @@
+"""`acl-tvm doctor`"""
+
+from argparse import Namespace
+from pathlib import Path
+
+from acl_tvm import doctor
+from acl_tvm.cli.output import table
+from acl_tvm.errors import Error
+
+
+def main(options: Namespace) -> int:
+    report = doctor.report(options.device)
+    rows = [(c.name, "ok" if c.ok else "FAILED" if c.required else "missing", c.detail) for c in report.checks]
+    table(options.device or "This machine", ["part", "state", "detail"], rows)
+    cpu, file = report.cpu.target.cpu, options.out or Path("board.toml")
+    print(f"CPU: {report.cpu.target.summary}, L1 {cpu.l1_bytes >> 10} KiB, L2 {cpu.l2_bytes >> 10} KiB a core")
+    print(f"  features: {' '.join(sorted(cpu.features))}")
+    _name_or_write(report.cpu, file, options)
+    if report.gpu:
+        print(f"GPU: {report.gpu.target.summary}")
+        _name_or_write(report.gpu, file.with_name(f"{file.stem}-gpu.toml"), options)
+    return int(any(check.required and not check.ok for check in report.checks))
+
+
+def _name_or_write(found: doctor.Found, file: Path, options: Namespace) -> None:
+    names = found.built_in if options.device else ["host"]
+    if names and not options.out:
+        print(f"  use --target {' or '.join(names)}")
+        return
+    if file.exists() and file.read_bytes() != found.toml.encode():
+        raise Error(f"{file} exists and is left as it is; name another file with --out")
+    file.write_bytes(found.toml.encode())
+    print(f"  wrote {file}; use --target {file}")

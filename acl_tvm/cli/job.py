@@ -1,0 +1,185 @@
+"""Turns the words of a command line into a function and its arguments."""
+
+import ast
+import contextlib
+import difflib
+import os
+import re
+import runpy
+from argparse import Namespace
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+import acl_tvm as acl
+from acl_tvm import building, harness, targets
+from acl_tvm.draws import random_array
+from acl_tvm.errors import Error
+from acl_tvm.harness import Case, Outcome
+from acl_tvm.operators import catalogue
+from acl_tvm.program import Program
+from acl_tvm.schedules.registry import Declined
+from acl_tvm.spec import Array, Quantized, Spec
+
+_IMPORTERS = {".onnx": "from_onnx", ".tflite": "from_tflite"}
+_BUILD_OPTIONS = ("target", "schedule", "threads", "device", "fast_math")
+_SHAPE = r"\d+(?:x\d+)*"
+_OPERAND = re.compile(
+    rf"(?P<constant>const:)?(?:(?P<file>.+\.npy)|(?P<shape>{_SHAPE})(?::(?P<dtype>[a-z]\w*))?)"
+    r"(?::(?P<scale>[\d.]+(?:e-?\d+)?)(?::(?P<zero_point>-?\d+))?)?"
+)
+
+
+def set_up(options: Namespace) -> None:
+    """Act on the options that change what any build does."""
+    if options.seed < 0:
+        raise Error(f"--seed {options.seed} must be 0 or more")
+    if options.records:
+        os.environ["ACL_TVM_RECORDS"] = options.records
+    if options.plugin:
+        runpy.run_path(str(options.plugin))
+
+
+def is_model(word: str) -> bool:
+    return Path(word).suffix.lower() in _IMPORTERS
+
+
+def name_of(word: str) -> str:
+    """Return a C identifier for a job's first word."""
+    name = re.sub(r"\W", "_", Path(word).stem if is_model(word) else word.rpartition(":")[2], flags=re.ASCII)
+    return name if name[:1].isalpha() else f"model_{name}"
+
+
+def case_of(words: Sequence[str], options: Namespace) -> Case:
+    if not words:
+        raise Error("name an operator or a model, as in: acl-tvm run gemm 128x384 const:384x1536")
+    operands = _Operands(options.seed)
+    if is_model(words[0]):
+        return _model(words, options, operands)
+    if options.shape:
+        raise Error(f"--shape is for model files; give {words[0]} its shapes as operands, such as 128x384")
+    fn, args, keywords = _function(words[0]), [], {}
+    for word in words[1:]:
+        if named := re.fullmatch(r"([A-Za-z_]\w*)=(.*)", word):
+            keywords[named[1]] = named[2]
+        else:
+            args.append(operands.parse(word))
+    for name in keywords.keys() & _BUILD_OPTIONS:
+        raise Error(f"write {name}={keywords[name]} as an option: --{name.replace('_', '-')}")
+    values = {name: _value(text, operands) for name, text in keywords.items()}  # inputs come in this order
+    return Case(fn, args, values, options.fast_math, operands.inputs)
+
+
+def build(case: Case, options: Namespace) -> Program:
+    return building.build(case.fn, *case.args, **_shared(options), **case.options)
+
+
+def offers(case: Case, options: Namespace) -> bool:
+    """Whether a job can be built as the options ask."""
+    try:
+        building.validate(case.fn, *case.args, **_shared(options), **case.options)
+    except Error:
+        return False
+    return True
+
+
+def checked_programs(case: Case, options: Namespace) -> Iterator[tuple[Outcome, Program]]:
+    """Check a job's default build. Unless it is a model or a schedule is named, check the others too."""
+    target = targets.load(options.target)
+    harness.reach(target, options.device)
+    default = build(case, options)
+    yield harness.judge(case, default, options.seed, options.device), default
+    if options.schedule or (options.job and is_model(options.job[0])):
+        return
+    used, jobs = {report.schedule for report in default.reports}, case.jobs(target, options.threads)
+    families = {job.family for job in [job for job in jobs if job.pattern] or jobs}
+    for schedule in (each for each in harness.schedules_of(target) if each.family in families):
+        with contextlib.suppress(Declined):
+            program = case.build(target, schedule, threads=options.threads, device=options.device)
+            if {report.schedule for report in program.reports} != used:
+                yield harness.judge(case, program, options.seed, options.device), program
+
+
+def _shared(options: Namespace) -> dict[str, Any]:
+    return {name: getattr(options, name) for name in _BUILD_OPTIONS}
+
+
+class _Operands:
+    def __init__(self, seed: int) -> None:
+        self.inputs: list[Array] = []
+        self.random = np.random.default_rng(seed)
+
+    def parse(self, word: str) -> Any:
+        parts = word.split("+")
+        if len(parts) > 1 and all(map(_OPERAND.fullmatch, parts)):
+            return list(map(self.parse, parts))
+        if not (found := _OPERAND.fullmatch(word)):
+            raise Error(f"{word!r} is not NAME=VALUE, nor an operand such as 128x384, const:64:int32 or x.npy")
+        values = _load(found["file"]) if found["file"] else None
+        layout = (
+            (_shape(found["shape"]), found["dtype"] or "float32")
+            if values is None
+            else (values.shape, values.dtype)
+        )
+        spec = Spec(*layout, found["scale"], int(found["zero_point"] or 0))
+        values = (
+            random_array(spec, self.random) if values is None else np.asarray(values, spec.dtype, order="C")
+        )
+        if found["constant"]:
+            return Quantized.of(values, spec) if spec.quantized else values
+        self.inputs.append(values)
+        return spec
+
+
+def _function(word: str) -> Callable[..., Any]:
+    file, colon, name = word.rpartition(":")
+    known = runpy.run_path(file) if colon and file.endswith(".py") else catalogue()
+    if name not in known:
+        near = difflib.get_close_matches(name, known, cutoff=0.5) or ["gemm", "conv2d"]
+        raise Error(f"{word!r} is not a .onnx or .tflite file, nor a function such as {', '.join(near)}")
+    return known[name]  # type: ignore[no-any-return]
+
+
+def _model(words: Sequence[str], options: Namespace, operands: _Operands) -> Case:
+    fn = getattr(acl, _IMPORTERS[Path(words[0]).suffix.lower()])(words[0])
+    arrays = list(map(_load, words[1:]))
+    if arrays and len(arrays) != len(fn.input_names):
+        raise Error(
+            f"{words[0]} takes one .npy file for each of {', '.join(fn.input_names)}, not {len(arrays)}"
+        )
+    shapes: dict[str, Any] = {name: array.shape for name, array in zip(fn.input_names, arrays, strict=False)}
+    for setting in options.shape:
+        name, _, text = setting.rpartition("=")
+        if not name or not re.fullmatch(_SHAPE, text):
+            raise Error(f"--shape {setting} is not like batch=1 or input_ids=1x128")
+        shapes[name] = _shape(text) if name in fn.input_names or "x" in text else int(text)
+    specs = fn.specs_for(shapes)
+    for word, array, spec in zip(words[1:], arrays, specs, strict=False):
+        if array.dtype.name != spec.dtype:
+            raise Error(f"{word} holds {array.dtype}, but the model takes {spec}")
+    inputs = [np.asarray(array, array.dtype.name, order="C") for array in arrays]
+    # Wide integers are usually indices or masks, for which 0 and 1 are always right.
+    drawn = (random_array(spec, operands.random) for spec in specs)
+    inputs = inputs or [x % 2 if x.dtype.name in ("int32", "int64") else x for x in drawn]
+    return Case(fn, specs, {}, options.fast_math, inputs)
+
+
+def _value(text: str, operands: _Operands) -> Any:
+    try:
+        return ast.literal_eval({"true": "True", "false": "False"}.get(text, text))
+    except (ValueError, SyntaxError):
+        return operands.parse(text) if _OPERAND.fullmatch(text) else text
+
+
+def _shape(text: str) -> tuple[int, ...]:
+    return tuple(map(int, text.split("x")))
+
+
+def _load(file: str) -> Array:
+    try:
+        with open(file, "rb") as stream:
+            return np.lib.format.read_array(stream)
+    except ValueError as error:
+        raise Error(f"{file} is not an array that numpy.save wrote: {error}") from None

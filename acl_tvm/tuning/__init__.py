@@ -1,0 +1,28 @@
+"""Searches the schedules' knobs on real hardware, and records the winners for later builds."""
+
+from collections.abc import Callable
+from typing import Any
+
+from acl_tvm.building import TargetLike, build
+from acl_tvm.harness import Case
+from acl_tvm.program import Program
+from acl_tvm.tuning.session import search
+
+
+def tune(
+    fn: Callable[..., Any],
+    /,
+    *args: Any,
+    target: TargetLike = "host",
+    trials: int = 64,
+    device: str | None = None,
+    threads: int | None = None,
+    fast_math: bool = False,
+    **options: Any,
+) -> Program:
+    """Time up to `trials` candidates for the kernels of `build(fn, *args)`, and return the best program.
+
+    Trials that are already recorded count, so an interrupted search resumes.
+    """
+    search(Case(fn, args, options, fast_math), target, trials, device, threads)
+    return build(fn, *args, target=target, threads=threads, device=device, fast_math=fast_math, **options)

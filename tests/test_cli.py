@@ -1,0 +1,161 @@
+import json
+import subprocess
+import sys
+
+import numpy as np
+import onnx.parser
+import pytest
+
+import acl_tvm as acl
+from acl_tvm import targets
+from acl_tvm.cli import main
+
+LAYER = "gemm 5x7 const:7x9 const:9 activation=relu"
+
+
+@pytest.fixture
+def cli(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("ACL_TVM_RECORDS", "records.jsonl")
+
+    def cli(line, status=0):
+        got, printed = main(line.split()), capsys.readouterr()
+        assert got == status, printed
+        return printed.err if status == 2 else printed.out
+
+    return cli
+
+
+@pytest.fixture
+def model(tmp_path):
+    text = """<ir_version: 8, opset_import: ["": 17]>
+    net (float[batch, 2] x) => (float[batch, 3] y) <float[2, 3] w = {1, -2, 3, 4, 5, -6}> {
+        product = MatMul(x, w)
+        y = Softmax(product)
+    }"""
+    onnx.save(onnx.parser.parse_model(text), tmp_path / "my-net.onnx")
+    return "my-net.onnx"
+
+
+@pytest.mark.parametrize("command", ["--help", "run --help", "targets"])
+def test_quick_commands_do_not_load_tvm(command):
+    line = [sys.executable, "-X", "importtime", "-m", "acl_tvm", *command.split()]
+    done = subprocess.run(line, capture_output=True, text=True, check=True)
+    assert done.stdout and " tvm" not in done.stderr
+
+
+def test_targets(cli, tmp_path):
+    assert set(acl.list_targets()) <= set(cli("targets").split())
+    (tmp_path / "copy.toml").write_text(cli("targets rpi5"))
+    assert targets.load("copy.toml").cpu == targets.load("rpi5").cpu
+
+
+def test_run_reads_and_writes_arrays(cli):
+    a, b = np.arange(35, dtype="float32").reshape(5, 7), np.arange(63, dtype="float32").reshape(7, 9) - 30
+    np.save("a.npy", np.asfortranarray(a.astype(">f4")))
+    np.save("b.npy", b)
+    printed = cli("run gemm a.npy --target rpi5 const:b.npy alpha=2 -o y.npy --source --schedule hybrid")
+    np.testing.assert_array_equal(np.load("y.npy"), 2 * a @ b)
+    assert "schedule hybrid" in printed and "fmla" in printed
+
+
+def test_run_takes_lists_types_and_functions(cli, tmp_path):
+    assert "int8[2, 8] (scale 0.5, zero point -3)" in cli(
+        "run concatenate 2x3:int8:0.5:-3+2x5:int8:0.5:-3 axis=1"
+    )
+    (tmp_path / "mine.py").write_text("import acl_tvm as acl\ndef both(x): return acl.relu(x), acl.negative(x)")
+    cli("run mine.py:both 6 -o y.npz")
+    outputs = np.load("y.npz")
+    np.testing.assert_array_equal(outputs["output_0"], np.maximum(-outputs["output_1"], 0))
+
+
+def test_a_model_builds_and_runs(cli, model):
+    assert "my_net_run" in cli(f"build {model} --shape batch=4 -o out")
+    np.save("x.npy", x := np.arange(8, dtype="float32").reshape(4, 2) / 8)
+    cli(f"run {model} x.npy -o y.npy")
+    powers = np.exp(x @ [[1, -2, 3], [4, 5, -6]])
+    for result in np.load("y.npy"), acl.load("out")(x):
+        np.testing.assert_allclose(result, powers / powers.sum(1, keepdims=True), rtol=1e-5)
+    assert "1 passed, 0 failed" in cli(f"check {model} --shape x=4x2")
+    assert "--shape batch=1" in cli(f"run {model}", 2)
+
+
+def test_bench_by_layer(cli, model, tmp_path):
+    assert "share" in cli(f"bench {model} --shape batch=4 --json layers.json")
+    layers = json.loads((tmp_path / "layers.json").read_text())["layers"]
+    assert "softmax" in layers[-1]["job"] and layers[0]["operations"] == 2 * 4 * 2 * 3
+
+
+def test_bench_times_every_schedule(cli, tmp_path):
+    cli(f"bench {LAYER} --json results.json --plot roofline.svg")
+    document = json.loads((tmp_path / "results.json").read_text())
+    names = {row["schedule"].partition(":")[0] for row in document["results"]}
+    assert names == set(acl.list_schedules(acl.gemm, acl.Spec((5, 7)), np.ones((7, 9), "float32")))
+    assert all(row["seconds"] > 0 and row["problem"] is None for row in document["results"])
+    assert document["emulated"] is None and "GB/s" in (tmp_path / "roofline.svg").read_text()
+
+
+def test_bench_says_what_is_emulated(cli):
+    assert "say nothing of rpi5" in cli(f"bench {LAYER} --target rpi5 --device qemu --schedule hybrid")
+
+
+@pytest.mark.wide
+@pytest.mark.parametrize("target", ["host", "mali-g610"])
+def test_bench_has_a_standard_set(target, cli):
+    assert "winograd" in cli(f"bench --target {target}")
+
+
+def test_check_finds_the_fault_in_a_plugin(cli, tmp_path):
+    from test_harness import DropsTail
+
+    from acl_tvm.schedules.registry import unregister
+
+    (tmp_path / "mine.py").write_text(
+        "import test_harness, acl_tvm.schedules.registry as r\nr.register(test_harness.DropsTail)"
+    )
+    try:
+        printed = cli("check --plugin mine.py --schedule rows --types float32 --limit 5 --seed 3", 1)
+    finally:
+        unregister(DropsTail)
+    assert "seed 3" in printed and "4 passed, 1 failed" in printed
+
+
+def test_tune(cli, tmp_path):
+    assert "before" in cli(f"tune {LAYER} --trials 2 --records team.jsonl --plot search.png")
+    assert (tmp_path / "search.png").read_bytes().startswith(b"\x89PNG")
+    assert "tuned on this machine" in cli(f"run {LAYER} --records team.jsonl")
+
+
+def test_doctor_writes_a_target_but_never_over_another_file(cli, tmp_path):
+    assert "use --target mine.toml" in cli("doctor -o mine.toml")
+    assert targets.load("mine.toml").cpu == targets.host_cpu()
+    (tmp_path / "mine.toml").write_text("edited")
+    assert "exists" in cli("doctor -o mine.toml", 2)
+    assert (tmp_path / "mine.toml").read_text() == "edited"
+
+
+@pytest.mark.parametrize(
+    "line, message",
+    [
+        ("run", "name an operator"),
+        ("run gem 2x2", "such as gemm"),
+        ("run gemm 2,2 2x2", "'2,2' is not"),
+        ("run gemm 2x3 2x3", "disagree on K"),
+        ("run relu 2x2:float64", "float64"),
+        ("run relu 99999x99999x99999", "limit"),
+        ("run relu missing.npy", "missing.npy"),
+        ("run relu text.npy", "text.npy is not an array"),
+        ("run relu 4 threads=2", "--threads"),
+        ("run relu 4 --target rpi6", "rpi5"),
+        ("run relu 4 -o no/y.npy", "cannot write no/y.npy"),
+        ("run missing.onnx", "missing.onnx"),
+        ("build relu 4 -o out --name 2fast", "2fast"),
+        ("check --oclgrind", "OpenCL target"),
+        ("bench --schedule fastest", "fastest"),
+        ("bench relu 4 --plot chart.doc", ".png"),
+        ("tune relu 4 --target mali-g610", "not this machine"),
+    ],
+)
+def test_bad_input_is_named(line, message, cli, tmp_path):
+    (tmp_path / "text.npy").write_text("1, 2, 3")
+    assert message in cli(line, 2)
