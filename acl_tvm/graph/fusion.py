@@ -11,6 +11,8 @@ from tvm import tirx
 from acl_tvm.graph.primitives import Expr
 from acl_tvm.graph.tensor import Read, Tensor, ancestry
 
+MAX_STAGES = 32  # in a kernel. A longer chain gains little, and is evaluated by recursion
+
 
 @dataclass(eq=False)
 class Group:
@@ -109,6 +111,8 @@ def _fuses(tensor: Tensor, uses: Sequence[Use], epilogue: bool) -> bool:
     if len(uses) != 1 or (tensor.constant and not uses[0].group.root.constant):
         return False
     group, role = uses[0].group, uses[0].role
+    if len(group.members) >= MAX_STAGES:
+        return False
     if role is Role.ROW:
         return (
             group.anchor is None and not tensor.pattern and (tensor.reduction in (None, group.root.shape[-1:]))

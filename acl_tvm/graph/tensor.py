@@ -55,8 +55,6 @@ class Tensor:
     A stage's definition reads the placeholders of other stages, so each one is a small TE graph of its own.
     """
 
-    __array_ufunc__ = None
-
     def __init__(self, spec: Spec) -> None:
         self.spec = spec
         self.symbol = te.placeholder(spec.shape, storage(spec.dtype))
