@@ -26,7 +26,7 @@ class Device:
         self.nearest, self.gpu = identify(self.handle)
         self.context = cl.Context([self.handle])
         self._compiling = threading.Lock()
-        self._program = functools.lru_cache(PROGRAMS_KEPT)(self._compile)
+        self.program = functools.lru_cache(PROGRAMS_KEPT)(self._compile)
 
     def programs(self, codes: Mapping[str, str]) -> dict[str, Any]:
         """Return a program for each kernel. Starting a compiler is slow, so those with one prelude share one."""
@@ -34,9 +34,7 @@ class Device:
         for name, code in codes.items():
             start = code.index("__kernel")
             batches[code[:start]][name] = code[start:]
-        built = {
-            prelude: self._program(prelude + "".join(batch.values())) for prelude, batch in batches.items()
-        }
+        built = {prelude: self.program(prelude + "".join(batch.values())) for prelude, batch in batches.items()}
         return {name: built[prelude] for prelude, batch in batches.items() for name in batch}
 
     def queue(self) -> Any:

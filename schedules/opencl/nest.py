@@ -144,15 +144,20 @@ class OpenClNest(Arithmetic):
         name, written = self.buffer(tensor), tensor is self.output or tensor in self.private
         if tensor.image:
             return f"__{'write' if written else 'read'}_only image2d_t {name}"
-        element = "half" if tensor.dtype == "float16" else c_type(_element(tensor))
-        return f"__global {'' if written else 'const '}{element}* restrict {name}"
+        return f"__global {'' if written else 'const '}{_declared(tensor)}* restrict {name}"
 
     def _space(self, tensor: Tensor) -> str:
         return self._scratch[tensor][1] if tensor in self._scratch else "__global"
 
     def _pointer(self, tensor: Tensor) -> str:
-        cast = f"({self._space(tensor)} half*)" if tensor in self._scratch and tensor.dtype == "float16" else ""
-        return f"{cast}{self.buffer(tensor)} + {{}}"
+        """Return the address of an element, with {} for its position."""
+        name, space, element = self.buffer(tensor), self._space(tensor), _declared(tensor)
+        if tensor in self._scratch:
+            return f"({space} {element}*){name} + {{}}"
+        if self.gpu.family == "generic" or tensor.spec.nbytes >= 2**32:
+            return f"{name} + {{}}"
+        # A mobile GPU takes several instructions to scale and extend an index in 64 bits.
+        return f"({space} {element}*)(({space} char*){name} + (uint){{}} * {tensor.spec.nbytes // tensor.size})"
 
     def _offset(self, position: Expr) -> Expr:
         return self.lower(self.simplify(position))
@@ -162,9 +167,9 @@ class OpenClNest(Arithmetic):
         return math.gcd(multiples.coeff, multiples.base) % lanes == 0
 
     def _place(self, tensor: Tensor, position: Expr, lanes: int) -> str | None:
-        """Name elements as one object if they are aligned, which lets a compiler move them in one instruction."""
+        """Name elements as one object if they are aligned, so that one instruction can move them."""
         if lanes == 1:
-            return f"{self.buffer(tensor)}[{{}}]"
+            return f"*({self._pointer(tensor)})"
         if lanes == 3 or not self._aligned(position, lanes):
             return None
         return f"*({self._space(tensor)} {c_type(_element(tensor), lanes)}*)({self._pointer(tensor)})"
@@ -187,6 +192,10 @@ class OpenClNest(Arithmetic):
 
 def _element(tensor: Tensor) -> str:
     return "uint8" if tensor.dtype == "bool" else storage(tensor.dtype)
+
+
+def _declared(tensor: Tensor) -> str:
+    return "half" if tensor.dtype == "float16" else c_type(_element(tensor))
 
 
 def _pieces(length: int, widest: int = WIDTHS[-1]) -> Iterator[tuple[int, int]]:

@@ -1,0 +1,148 @@
+"""ACL's own OpenCL kernels, from Debian's package, and CLBlast, on this machine's OpenCL device."""
+
+import ctypes
+import functools
+import time
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from acl_tvm.errors import Error
+from acl_tvm.lowered import Image
+from acl_tvm.spec import Array
+from bench import tools
+
+Shape = tuple[int, int, int]  # M, N, K
+SAMPLES = 15
+
+
+@functools.cache
+def acl_source() -> str:
+    library = tools.acl_root() / "usr/lib/aarch64-linux-gnu/libarm_compute.so"
+    return next(text for text in library.read_bytes().split(b"\0") if b"void gemm_mm_native(" in text).decode()
+
+
+@dataclass(frozen=True)
+class AclKernel:
+    """One of ClGemm's kernels, configured by the knobs of the like-named schedule."""
+
+    schedule: str
+    knobs: Mapping[str, Any]
+    shape: Shape
+
+    @property
+    def name(self) -> str:
+        if self.schedule == "native":
+            return "gemm_mm_native"
+        lhs, rhs = ("nt", "t") if self.knobs["transpose"] else ("t", "nt")
+        kind = f"reshaped_lhs_{lhs}_rhs" if self.schedule == "reshaped" else self.schedule
+        return f"gemm_mm_{kind}_{rhs}{'_texture' * self.knobs['image']}"
+
+    def code(self, architecture: str = "VALHALL") -> str:
+        """Return the kernel's text, after the definitions that ClGemm would pass as options."""
+        knobs, (m, n, _) = self.knobs, self.shape
+        numbers = {name.upper(): knobs[name] for name in ("m0", "n0", "k0", "v0", "h0") if name in knobs}
+        numbers |= {"PARTIAL_STORE_M0": m % knobs["m0"], "PARTIAL_STORE_N0": n % knobs["n0"], "RHS_HEIGHT": 1}
+        numbers |= {
+            "DATA_TYPE": "float",
+            "DATA_TYPE_ACCUMULATOR": "float",
+            "GPU_ARCH": f"GPU_ARCH_{architecture}",
+        }
+        switches = {
+            self.name.upper(): True,
+            "DUMMY_WORK_ITEMS": True,
+            "RHS_INTERLEAVE": knobs.get("interleave"),
+            "LHS_INTERLEAVE": knobs.get("interleave_lhs"),
+            "LHS_TRANSPOSE": self.schedule == "reshaped" and not knobs["transpose"],
+            "OPENCL_IMAGE_SUPPORT": knobs.get("image"),
+        }
+        numbers |= {name: 1 for name, on in switches.items() if on}
+        return "".join(f"#define {name} {value}\n" for name, value in numbers.items()) + acl_source()
+
+    def run(self, a: Array, b: Array) -> tuple[float, Array]:
+        """Return the median seconds of the multiplying kernel, and its result. The packing is done beforehand."""
+        import pyopencl as cl
+
+        from acl_tvm.runners.opencl_device import open_device
+
+        device, knobs, (m, n, _) = open_device(), self.knobs, self.shape
+        lhs = self._pack(a, "m0", "v0", "interleave_lhs") if self.schedule == "reshaped" else a
+        rhs = b if self.schedule == "native" else self._pack(b.T, "n0", "h0", "interleave")
+        result = np.empty((m, n), "float32")
+        output, arguments = device.buffer(result.nbytes), []
+        for matrix in (lhs, rhs, result):
+            if matrix is rhs and knobs.get("image"):
+                arguments.append(device.image(Image(rhs.shape[1] // 4, len(rhs), "float32"), rhs))
+            else:  # a pointer, the strides and steps along x and y, and an offset
+                memory = output if matrix is result else device.buffer(matrix.nbytes, matrix)
+                arguments += [memory, *np.array([4, 0, 4 * matrix.shape[1], 0, 0], "uint32")]
+        kernel, queue = cl.Kernel(device.program(self.code()), self.name), _queue()
+        for position, argument in enumerate([*arguments, *np.array([0, 0, 0, *self.shape], "uint32")]):
+            kernel.set_arg(position, argument)
+        group = knobs["gx"], knobs["gy"]
+        size = [
+            -(-extent // (tile * items)) * items
+            for extent, tile, items in zip((n, m), (knobs["n0"], knobs["m0"]), group, strict=True)
+        ]
+        events = [cl.enqueue_nd_range_kernel(queue, kernel, size, group) for _ in range(SAMPLES)]
+        cl.enqueue_copy(queue, result, output)
+        return float(np.median([event.profile.end - event.profile.start for event in events])) / 1e9, result
+
+    def _pack(self, matrix: Array, size: str, group: str, interleave: str) -> Array:
+        """Lay out a matrix over (p, k) as gemm_reshape_lhs_matrix and gemm_reshape_rhs_matrix do."""
+        p0, k0, blocks = self.knobs[size], self.knobs["k0"], self.knobs[group]
+        padded = np.pad(matrix, ((0, -len(matrix) % (p0 * blocks)), (0, -matrix.shape[1] % k0)))
+        rows = len(padded) // (p0 * blocks)
+        slow, fast = (2, 4) if self.knobs["transpose"] else (4, 2)
+        order = (slow, 1, fast) if self.knobs[interleave] else (1, slow, fast)
+        return np.ascontiguousarray(padded.reshape(rows, blocks, p0, -1, k0).transpose(0, 3, *order)).reshape(
+            rows, -1
+        )
+
+
+def clblast(a: Array, b: Array, calls: int) -> tuple[float, Array]:
+    """Return the seconds of one among many calls of CLBlast's SGEMM, and its result."""
+    import pyopencl as cl
+
+    from acl_tvm.runners.opencl_device import open_device
+
+    try:
+        sgemm: Callable[..., int] = ctypes.CDLL("libclblast.so.1").CLBlastSgemm
+    except OSError:
+        raise Error("CLBlast is not installed; run scripts/setup --benchmarks") from None
+    device, queue, result = open_device(), _queue(), np.empty((len(a), b.shape[1]), "float32")
+    memory = [device.buffer(a.nbytes, a), device.buffer(b.nbytes, b), device.buffer(result.nbytes)]
+    cl.enqueue_fill_buffer(queue, memory[2], np.float32(0), 0, result.nbytes)
+    size, row_major, as_stored = ctypes.c_size_t, 101, 111
+    lhs, rhs, output = (
+        (ctypes.c_void_p(buffer.int_ptr), size(0), size(matrix.shape[1]))
+        for buffer, matrix in zip(memory, (a, b, result), strict=True)
+    )
+    head = row_major, as_stored, as_stored, *map(size, (*result.shape, len(b))), ctypes.c_float(1)
+    arguments = (
+        *head,
+        *lhs,
+        *rhs,
+        ctypes.c_float(0),
+        *output,
+        ctypes.byref(ctypes.c_void_p(queue.int_ptr)),
+        None,
+    )
+    seconds = []
+    for _ in range(3):
+        start = time.perf_counter()
+        if any(sgemm(*arguments) for _ in range(calls)):
+            raise Error(f"CLBlast failed on {device.name}")
+        queue.finish()
+        seconds.append((time.perf_counter() - start) / calls)
+    cl.enqueue_copy(queue, result, memory[2])
+    return min(seconds), result
+
+
+@functools.cache
+def _queue() -> Any:
+    from acl_tvm.runners.opencl_device import open_device
+
+    return open_device().queue()
