@@ -1,16 +1,42 @@
-"""Any kernel, a vector of outputs at a time along the last axes."""
+"""Any map, a vector of outputs at a time along the last axis."""
 
 import math
 from collections.abc import Iterator, Mapping, Sequence
 
-import numpy as np
-
-from acl_tvm.graph.tensor import unravel
-from acl_tvm.schedules.cpu.nest import CpuNest, threads_for
-from acl_tvm.schedules.probe import run_length
+from acl_tvm.graph.primitives import Expr
+from acl_tvm.graph.tensor import reindex
+from acl_tvm.schedules.cpu.nest import CpuNest
+from acl_tvm.schedules.cpu.survey import Survey, once_per_job, survey
+from acl_tvm.schedules.cpu.walk import element_cycles, interior, native_lanes, pieces, points, vectors, widths
+from acl_tvm.schedules.evaluation import Lanes
+from acl_tvm.schedules.nest import Nest
 from acl_tvm.schedules.registry import Job, Knobs, Schedule, register
+from acl_tvm.spec import Shape
 
-TASK_ELEMENTS = 4096
+PERIOD_REGISTERS = 8
+
+
+def compute_output(nest: Nest, at: Sequence[Expr], shape: Shape, lanes: Lanes | None = None) -> Expr:
+    """Compute the output at indices into another shape of the same size."""
+    return nest.read(nest.output, reindex(at, shape, nest.output.shape), lanes)
+
+
+@once_per_job
+def survey_map(job: Job) -> Survey:
+    return survey(job, [job.root.shape], lambda nest, point: compute_output(nest, *point))
+
+
+def _walk(job: Job, width: int) -> tuple[Shape, int]:
+    """Return the shape to walk and the lanes. Short rows that differ only in step with memory are joined."""
+    found = survey_map(job)
+    shape, native = found.parts[0], native_lanes(job, found)
+    period = math.lcm(shape[-1], native)
+    if len(shape) < 2 or period > PERIOD_REGISTERS * native or any(len(cuts) > 2 for cuts in found.cuts[-2:]):
+        return shape, width
+    if any(steps[-2:] != (shape[-1], 1) and (steps[-2] != 0 or steps[-1] is None) for steps in found.loads):
+        return shape, width
+    # Each vector then holds whole rows, so what is broadcast along them is loaded once, before the loop.
+    return (*shape[:-2], shape[-2] * shape[-1]), period * max(width // period, 1)
 
 
 @register
@@ -18,33 +44,22 @@ class Elementwise(Schedule):
     name, backend, family = "elementwise", "cpu", "map"
 
     def space(self, job: Job) -> Iterator[Knobs]:
-        yield {"lanes": job.target.cpu.vector_bytes // np.dtype(job.root.dtype).itemsize}
+        for width in widths(job, survey_map(job)):
+            yield {"lanes": width}
 
     def cost(self, job: Job, knobs: Knobs) -> float:
-        terms = math.prod(job.anchor.reduction or ()) if job.group.anchor is not None else 1
-        return float(job.root.size * terms * len(job.group.members) / knobs["lanes"])
+        shape, _ = _walk(job, knobs["lanes"])
+        return job.root.size * element_cycles(job, survey_map(job), -1, knobs["lanes"], shape[-1])
 
     def blocks(self, knobs: Knobs) -> Mapping[str, Sequence[int]]:
         return {"n": [knobs["lanes"]]}
 
     def emit(self, job: Job, knobs: Knobs, nest: CpuNest) -> None:
-        shape, width = job.root.shape, knobs["lanes"]
-        split = len(shape) - run_length(job, width)
-        rows, length = math.prod(shape[:split]), math.prod(shape[split:])
-        pieces = -(-length // TASK_ELEMENTS)
-        for task in nest.tasks(rows * pieces, threads_for(job, self.cost(job, knobs))):
-            outer = [nest.let(index) for index in unravel(task // pieces, shape[:split])]
-            for first, size in nest.tile(task % pieces, length, TASK_ELEMENTS):
-                for start, valid in nest.tiles(size, width):
-                    lanes = nest.lanes(valid)
-                    nest.produce([*outer, *unravel(first + start + lanes.index, shape[split:])], lanes)
-
-
-@register
-class Reduction(Elementwise):
-    family = "reduction"
-
-
-@register
-class Rows(Elementwise):
-    family = "rows"
+        (shape, width), cuts = _walk(job, knobs["lanes"]), survey_map(job).cuts
+        along = (*cuts[-1][:-1], shape[-1])
+        for *outer, span in pieces(job, nest, shape, self.cost(job, knobs), [1] * (len(shape) - 1) + [width]):
+            for at in points(nest, outer):
+                for _ in nest.branch(interior(at, cuts)):
+                    for index, lanes in vectors(nest, along, width, span):
+                        value = compute_output(nest, [*at, index], shape, lanes)
+                        nest.write(job.root, [*at, index], value, lanes, shape)

@@ -1,0 +1,241 @@
+"""Reductions and pooling, with the lanes across outputs or along the terms."""
+
+import math
+from collections.abc import Iterator, Mapping, Sequence
+
+from tvm import tirx
+
+from acl_tvm.graph.primitives import Expr, dtype_of, storage
+from acl_tvm.graph.tensor import Tensor, reindex
+from acl_tvm.schedules.cpu.elementwise import compute_output
+from acl_tvm.schedules.cpu.folding import Fold, Totals, fold_along
+from acl_tvm.schedules.cpu.nest import CpuNest
+from acl_tvm.schedules.cpu.survey import Survey, longest, once_per_job, survey
+from acl_tvm.schedules.cpu.walk import (
+    Span,
+    element_cycles,
+    interior,
+    native_lanes,
+    pieces,
+    points,
+    tiles,
+    vectors,
+    widths,
+)
+from acl_tvm.schedules.evaluation import UNROLLED_TERMS, Lanes
+from acl_tvm.schedules.nest import Nest
+from acl_tvm.schedules.registry import Declined, Job, Knobs, Schedule, register
+from acl_tvm.spec import Shape, Spec
+
+GROUP = 4  # terms that are merged with each other first, so that the total does not wait on each
+
+
+@once_per_job
+def _survey(job: Job) -> Survey:
+    stage = job.anchor
+
+    def visit(nest: Nest, outputs: tuple[Sequence[Expr], Shape], terms: tuple[Sequence[Expr], Shape]) -> None:
+        fold = Fold(nest, stage, reindex(*outputs, stage.shape), nest.scalar, terms[1])
+        with nest.providing({stage: fold.result(fold.step(fold.identity(), terms[0]))}):
+            compute_output(nest, *outputs)
+
+    return survey(job, [stage.shape, stage.reduction or ()], visit)
+
+
+def _fold(job: Job, nest: CpuNest, at: Sequence[Expr], lanes: Lanes) -> Fold:
+    outputs, terms = _survey(job).parts
+    return Fold(nest, job.anchor, reindex(at, outputs, job.anchor.shape), lanes, terms)
+
+
+def _finish(job: Job, nest: CpuNest, at: Sequence[Expr], value: Expr, lanes: Lanes) -> None:
+    outputs = _survey(job).parts[0]
+    with nest.providing({job.anchor: value}):
+        nest.write(job.root, at, compute_output(nest, at, outputs, lanes), lanes, outputs)
+
+
+def _terms(job: Job) -> int:
+    return math.prod(job.anchor.reduction or ())
+
+
+def _all_terms(fold: Fold) -> Totals:
+    shape = fold.shape
+    if not math.prod(shape):
+        return fold.identity()
+    rolled = next(axis for axis in range(len(shape) + 1) if math.prod(shape[axis:]) <= UNROLLED_TERMS)
+    if not rolled:
+        return fold.unrolled()
+    if rolled < len(shape):
+        return fold.nested(
+            fold.identity(), shape[:rolled], lambda totals, at: fold.combine(totals, fold.unrolled(at))
+        )
+
+    def run(totals: Totals, outer: list[Expr]) -> Totals:
+        def group(totals: Totals, first: Expr, count: int = GROUP) -> Totals:
+            return fold.combine(
+                totals, fold.combine(*(fold.term([*outer, first * GROUP + n]) for n in range(count)))
+            )
+
+        groups, left = divmod(shape[-1], GROUP)
+        totals = fold.loop(totals, groups, group)
+        return group(totals, groups, left) if left else totals
+
+    return fold.nested(fold.identity(), shape[:-1], run)
+
+
+@register
+class Window(Schedule):
+    """Vectors of outputs stay in registers for all of their terms. A tile of neighbours shares its loads."""
+
+    name, backend, family = "window", "cpu", "reduction"
+
+    def space(self, job: Job) -> Iterator[Knobs]:
+        for tile in (1, 2, 4) if self._overlap(job) else (1,):
+            for width in widths(job, _survey(job)):
+                yield {"lanes": width, "tile": tile}
+
+    @staticmethod
+    def _overlap(job: Job) -> float:
+        """Return the share of a window's loads that its neighbour makes too."""
+        found = _survey(job)
+        outputs, terms = found.parts
+        if len(outputs) < 2 or _terms(job) > UNROLLED_TERMS or not found.loads:
+            return 0
+        steps = found.loads[0]
+        pairs = zip(steps[len(outputs) :], terms, strict=True)
+        moved = steps[len(outputs) - 2]
+        shares = (1 - moved / step / size for step, size in pairs if step and moved and moved % step == 0)
+        return max([0, *(share for share in shares if share < 1)])
+
+    def cost(self, job: Job, knobs: Knobs) -> float:
+        found, tile, width = _survey(job), knobs["tile"], knobs["lanes"]
+        outputs, terms = found.parts[0], max(_terms(job), 1)
+        cycles = job.root.size * terms * element_cycles(job, found, len(outputs) - 1, width)
+        if tile > 1:
+            low, high = longest(found.cuts[len(outputs) - 2])
+            tiled = (high - low) // tile * tile / outputs[-2]
+            cycles *= 1 + (1 - tiled) / 2 - tiled * self._overlap(job) * (1 - 1 / tile)
+        return cycles * (1 + (tile * width > native_lanes(job, found) * job.target.cpu.registers // 2))
+
+    def blocks(self, knobs: Knobs) -> Mapping[str, Sequence[int]]:
+        return {"m": [knobs["tile"]], "n": [knobs["lanes"]], "k": [GROUP, UNROLLED_TERMS]}
+
+    def emit(self, job: Job, knobs: Knobs, nest: CpuNest) -> None:
+        found, tile, width = _survey(job), knobs["tile"], knobs["lanes"]
+        shape = found.parts[0]
+
+        def run(places: Sequence[list[Expr]], span: Span) -> None:
+            for index, lanes in vectors(nest, found.cuts[len(shape) - 1], width, span):
+                folds = [_fold(job, nest, [*at, index], lanes) for at in places]
+                values = [fold.result(_all_terms(fold)) for fold in folds]
+                for at, value in zip(places, values, strict=True):
+                    _finish(job, nest, [*at, index], value, lanes)
+
+        units = [*[1] * len(shape), shape[-2] if tile > 1 else 1, width][-len(shape) :]
+        for *outer, span in pieces(job, nest, shape, self.cost(job, knobs), units):
+            if tile == 1:
+                for at in points(nest, outer):
+                    for _ in nest.branch(interior(at, found.cuts)):
+                        run([at], span)
+                continue
+            low, high = longest(found.cuts[len(shape) - 2])
+            tiled = (high - low) // tile * tile
+            for at in points(nest, outer[:-1]):
+                for _ in nest.when(interior(at, found.cuts)):
+                    for first, _ in tiles(nest, (low, low + tiled), tile):
+                        run([[*at, first + n] for n in range(tile)], span)
+                done = nest.let(tirx.Select(interior(at, found.cuts), tiled, 0))
+                for other in nest.loop(shape[-2] - done):  # one copy of the code serves every border
+                    position = nest.let(tirx.min(tirx.Select(other < low, other, other + done), shape[-2] - 1))
+                    run([[*at, position]], span)
+
+
+@register
+class Columns(Schedule):
+    """For a long reduction down wide rows: the totals lie in scratch, so that memory is read in its own order."""
+
+    name, backend, family = "columns", "cpu", "reduction"
+
+    def space(self, job: Job) -> Iterator[Knobs]:
+        found = _survey(job)
+        if len(found.parts[1]) > 1 or _terms(job) < 2 * GROUP or any(len(cuts) > 2 for cuts in found.cuts):
+            raise Declined(f"it is for one run of {2 * GROUP} or more terms, with no borders")
+        for chunk in (1024, 256, 4096):
+            yield {"chunk": chunk}
+
+    def cost(self, job: Job, knobs: Knobs) -> float:
+        found = _survey(job)
+        length, cycles = found.parts[0][-1], min(Window().cost(job, each) for each in Window().space(job))
+        streams = (
+            length * found.narrowest > 256 and length * found.narrowest * _terms(job) > job.target.cpu.l1_bytes
+        )
+        return cycles * (0.8 if streams and _terms(job) > 16 else 1.3)
+
+    def blocks(self, knobs: Knobs) -> Mapping[str, Sequence[int]]:
+        return {"n": [knobs["chunk"]], "k": [2 * GROUP]}
+
+    def emit(self, job: Job, knobs: Knobs, nest: CpuNest) -> None:
+        found, chunk, count, size = _survey(job), knobs["chunk"], _terms(job), 2 * GROUP
+        shape, width = found.parts[0], widths(job, found)[1]
+        block = max(math.isqrt(count // size), 16) * size  # terms that are summed apart from the total
+        dtypes = [storage(dtype_of(source)) for source in job.anchor.body.source]
+        part, total = ([nest.scratch(Spec(min(chunk, shape[-1]), dtype)) for dtype in dtypes] for _ in range(2))
+
+        def get(place: Sequence[Tensor], slot: Expr, lanes: Lanes) -> Totals:
+            return [nest.read(each, [slot], lanes) for each in place]
+
+        def put(place: Sequence[Tensor], slot: Expr, lanes: Lanes, totals: Totals) -> None:
+            for each, value in zip(place, totals, strict=True):
+                nest.write(each, [slot], value, lanes)
+
+        def across(at: list[Expr], left: Expr) -> Iterator[tuple[Fold, Expr, Lanes]]:
+            for index, lanes in vectors(nest, (0, shape[-1]), width, (left, left + chunk)):
+                yield _fold(job, nest, [*at, index], lanes), index - left, lanes
+
+        for spans in pieces(job, nest, [*shape[:-1], -(-shape[-1] // chunk)], self.cost(job, knobs)):
+            for *at, number in points(nest, spans):
+                left = number * chunk
+                for fold, slot, lanes in across(at, left):
+                    put(part, slot, lanes, fold.identity())
+                    put(total, slot, lanes, fold.identity())
+                for top in nest.loop(-(-count // block)):
+                    for first, terms in tiles(nest, (0, count), size, (top * block, top * block + block)):
+                        for fold, slot, lanes in across(at, left):
+                            group = fold.combine(*(fold.term([first + n]) for n in range(terms)))
+                            put(part, slot, lanes, fold.combine(get(part, slot, lanes), group))
+                    for fold, slot, lanes in across(at, left):
+                        put(total, slot, lanes, fold.combine(get(total, slot, lanes), get(part, slot, lanes)))
+                        put(part, slot, lanes, fold.identity())
+                for fold, slot, lanes in across(at, left):
+                    _finish(job, nest, [*at, left + slot], fold.result(get(total, slot, lanes)), lanes)
+
+
+@register
+class Along(Schedule):
+    """One output at a time, a vector of its terms at a time."""
+
+    name, backend, family = "along", "cpu", "reduction"
+
+    def space(self, job: Job) -> Iterator[Knobs]:
+        found = _survey(job)
+        if not _terms(job) or any(len(cuts) > 2 for cuts in found.cuts[: len(found.parts[0])]):
+            raise Declined("there are no terms, or they depend on where the output lies")
+        for width in widths(job, found):
+            yield {"lanes": width}
+
+    def cost(self, job: Job, knobs: Knobs) -> float:
+        found = _survey(job)
+        merging = min(knobs["lanes"], found.parts[1][-1]).bit_length() * 1.5 * len(job.anchor.body.source)
+        return job.root.size * (_terms(job) * element_cycles(job, found, -1, knobs["lanes"]) + merging)
+
+    def blocks(self, knobs: Knobs) -> Mapping[str, Sequence[int]]:
+        return {"k": [knobs["lanes"]]}
+
+    def emit(self, job: Job, knobs: Knobs, nest: CpuNest) -> None:
+        found, stage = _survey(job), job.anchor
+        outputs, terms = found.parts
+        for spans in pieces(job, nest, outputs, self.cost(job, knobs)):
+            for at in points(nest, spans):
+                value = fold_along(
+                    nest, stage, reindex(at, outputs, stage.shape), terms, found.cuts[-1], knobs["lanes"]
+                )
+                _finish(job, nest, at, value, nest.scalar)

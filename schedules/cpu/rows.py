@@ -1,0 +1,156 @@
+"""Softmax, layer normalisation and their kin: a pass along each row for each of its values, then the output."""
+
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
+from functools import partial
+
+from tvm import tirx
+
+from acl_tvm.graph.primitives import Expr, const, storage
+from acl_tvm.graph.tensor import Tensor, ancestry, ravel, reindex, unravel
+from acl_tvm.schedules.cpu.folding import Fold, fold_along
+from acl_tvm.schedules.cpu.members import lined_up
+from acl_tvm.schedules.cpu.nest import CpuNest
+from acl_tvm.schedules.cpu.survey import Survey, once_per_job, survey
+from acl_tvm.schedules.cpu.transposing import Interleaving
+from acl_tvm.schedules.cpu.walk import Span, element_cycles, native_lanes, pieces, vectors, widths
+from acl_tvm.schedules.evaluation import Lanes
+from acl_tvm.schedules.nest import Nest
+from acl_tvm.schedules.registry import Job, Knobs, Schedule, register
+from acl_tvm.schedules.statements import as_index
+from acl_tvm.spec import Shape, Spec
+
+KEPT_BYTES = 2**19  # of a row, beyond which what passes share is computed again
+BATCH_BYTES = 4096  # short rows go through each pass together, so that one's latency hides behind the others
+MERGE_CYCLES = 6  # to fold a vector's lanes into one value
+
+
+@once_per_job
+def _survey(job: Job) -> Survey:
+    *outer, length = job.root.shape
+
+    def visit(nest: Nest, rows: tuple[Sequence[Expr], Shape], columns: tuple[Sequence[Expr], Shape]) -> None:
+        at, column = reindex(*rows, tuple(outer)), ravel(*columns)
+        with nest.providing(
+            {stage: nest.register(const(0, storage(stage.dtype))).get() for stage in job.group.rows}
+        ):
+            for stage in job.group.rows:
+                if stage.reduction is not None:
+                    Fold(nest, stage, [*at, 0], nest.scalar, (length,)).term([column])
+            nest.read(job.root, [*at, column])
+
+    return survey(job, [tuple(outer), (length,)], visit, split=False)
+
+
+def _shared(job: Job) -> dict[Tensor, Tensor]:
+    """Return the stages that a later pass needs again, each with the reduction that first computes it."""
+    rows, candidates = job.group.rows, {stage for stage in lined_up(job) if not stage.free}
+    first: dict[Tensor, Tensor] = {}
+    shared: dict[Tensor, Tensor] = {}
+    for stage in [*(stage for stage in rows if stage.reduction is not None), job.root]:
+
+        def parents(member: Tensor, stage: Tensor = stage) -> list[Tensor]:
+            return (
+                [each for each in member.inputs if each in candidates]
+                if member is stage or member not in first
+                else []
+            )
+
+        for member in ancestry([stage], parents)[:-1]:
+            if first.setdefault(member, stage) is not stage:
+                shared[member] = first[member]
+    return {member: shared[member] for member in job.group.members if member in shared}
+
+
+class _Batch:
+    """The scratch of a few rows: each one's values, and the elements of the stages that passes share."""
+
+    def __init__(self, job: Job, nest: CpuNest, count: int) -> None:
+        self.job, self.nest, length = job, nest, job.root.shape[-1]
+        self.shared = _shared(job) if length * 4 <= KEPT_BYTES else {}
+        self.values = {stage: nest.scratch(Spec(count, stage.dtype)) for stage in job.group.rows}
+        self.kept = {stage: nest.scratch(Spec((count, length), stage.dtype)) for stage in self.shared}
+        self.done: list[Tensor] = []
+
+    def known(self, slot: Expr, lanes: Lanes | None = None) -> dict[Tensor, Expr]:
+        return {stage: self.nest.read(self.values[stage], [slot], lanes) for stage in self.done}
+
+    @contextmanager
+    def sharing(
+        self, stage: Tensor, at: Sequence[Expr], slot: Expr, column: Expr, lanes: Lanes
+    ) -> Iterator[None]:
+        """Keep what the pass for `stage` is the first to compute, and provide what earlier ones kept."""
+        nest = self.nest
+        with ExitStack() as stack:
+            for member, maker in self.shared.items():
+                if maker is stage:
+                    nest.write(
+                        self.kept[member],
+                        [slot, column],
+                        value := nest.read(member, [*at, column], lanes),
+                        lanes,
+                    )
+                elif maker in self.done:
+                    value = nest.read(self.kept[member], [slot, column], lanes)
+                else:
+                    continue
+                stack.enter_context(nest.providing({member: value}))
+            yield
+
+
+@register
+class Rows(Schedule):
+    name, backend, family = "rows", "cpu", "rows"
+
+    def space(self, job: Job) -> Iterator[Knobs]:
+        *outer, length = job.root.shape
+        batch = 1 << min(max(BATCH_BYTES // (4 * length), 1), 16, math.prod(outer)).bit_length() - 1
+        for width in widths(job, _survey(job)):
+            for rows in dict.fromkeys((batch, 1)):
+                yield {"lanes": width, "rows": rows}
+
+    def cost(self, job: Job, knobs: Knobs) -> float:
+        per_row = len(job.group.rows) * MERGE_CYCLES * (1 + 2 / knobs["rows"]) / job.root.shape[-1]
+        return job.root.size * (element_cycles(job, _survey(job), -1, knobs["lanes"]) + per_row)
+
+    def blocks(self, knobs: Knobs) -> Mapping[str, Sequence[int]]:
+        return {"m": [knobs["rows"]], "n": [knobs["lanes"]]}
+
+    def emit(self, job: Job, knobs: Knobs, nest: CpuNest) -> None:
+        (*outer, length), found = job.root.shape, _survey(job)
+        width, size, count, cuts = knobs["lanes"], knobs["rows"], math.prod(outer), found.cuts[-1]
+        batch, together = _Batch(job, nest, size), min(size, native_lanes(job, found))
+        for [(start, stop)] in pieces(job, nest, [-(-count // size)], self.cost(job, knobs)):
+            for number in nest.loop(stop, start):
+                span = number * size, nest.simplify(tirx.min(as_index(number * size + size), count))
+
+                def rows(span: Span = span) -> Iterator[tuple[Sequence[Expr], Expr]]:
+                    for row in nest.loop(span[1], span[0], "row"):
+                        with nest.providing(batch.known(row - span[0])):
+                            yield unravel(row, outer), row - span[0]
+
+                for stage in job.group.rows:
+                    if stage.reduction is None:
+                        for row, lanes in vectors(nest, (0, count), together, span):
+                            with nest.providing(batch.known(row - span[0], lanes)):
+                                value = nest.read(stage, [*unravel(row, outer), 0], lanes)
+                            nest.write(batch.values[stage], [row - span[0]], value, lanes)
+                    else:
+                        for at, slot in rows():
+                            sharing = partial(batch.sharing, stage, at, slot)
+                            value = fold_along(nest, stage, [*at, 0], (length,), cuts, width, sharing)
+                            nest.write(batch.values[stage], [slot], value)
+                    batch.done.append(stage)
+                for at, slot in rows():
+                    for column, lanes in vectors(nest, cuts, width):
+                        with batch.sharing(job.root, at, slot, column, lanes):
+                            nest.produce([*at, column], lanes)
+
+
+@register
+class ShortRows(Interleaving):
+    family = "rows"
+
+    def survey(self, job: Job) -> Survey:
+        return _survey(job)
