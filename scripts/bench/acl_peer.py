@@ -63,24 +63,23 @@ class AclScript:
         return self._slide("depthwise_conv2d", [x, w, bias], (height, width), channels, more, **options)
 
     def pool2d(
-        self,
-        x: Tensor,
-        kind: str,
-        size: Any,
-        *,
-        stride: Any = None,
-        padding: Any = 0,
-        exclude_padding: bool = False,
+        self, x: Tensor, kind: str, size: Any, *, exclude_padding: bool = False, **options: Any
     ) -> Tensor:
         one_of("kind", kind, ["max", "avg"])
         more = {kind: 1, "exclude_padding": exclude_padding}
-        return self._slide("pool2d", [x], size, x.spec.shape[3], more, stride=stride or size, padding=padding)
+        return self._slide("pool2d", [x], size, x.spec.shape[3], more, **{"stride": size} | options)
 
     def activation(self, x: Tensor, kind: str, **out: Any) -> Tensor:
         return self._call("activation", [x], _like(x, x.spec.shape, **out), kind)
 
-    def add(self, a: Operand, b: Operand, **out: Any) -> Tensor:
-        return self._broadcast("add", a, b, **out)
+    def add(self, a: Operand, b: Operand, *, activation: str | None = None, **out: Any) -> Tensor:
+        total = self._broadcast("add", a, b, **out)
+        clamped = total.spec.quantized and total.spec.zero_point == np.iinfo(total.spec.dtype).min
+        return (
+            total
+            if activation is None or (activation == "relu" and clamped)
+            else self.activation(total, activation)
+        )
 
     def subtract(self, a: Operand, b: Operand, **out: Any) -> Tensor:
         return self._broadcast("subtract", a, b, **out)
@@ -129,6 +128,7 @@ class AclScript:
         layout: str = "NHWC",
         **options: Any,
     ) -> Tensor:
+        """Call any function of the driver. Its options count axes from the innermost."""
         one_of("activation", activation, _ACTIVATIONS)
         tensors = [x if x is None or isinstance(x, Tensor) else self.input(x, layout, True) for x in operands]
         result = self._declare(out, layout, False)

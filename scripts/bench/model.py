@@ -14,7 +14,7 @@ from acl_tvm import cache, targets
 from acl_tvm.export import export
 from acl_tvm.spec import Array
 from bench import cycles, tools, trace
-from bench.acl_peer import AclScript
+from bench.acl_more import MoreScript
 from bench.cases import Case, Data, difference, values_of
 from bench.suites import Options, Row
 from bench.trace import Cost
@@ -81,7 +81,7 @@ def run_ours(program: Any, inputs: Sequence[Data], core: str) -> tuple[Cost, Arr
 
 def run_acl(fn: Callable[..., Any], inputs: Sequence[Data], core: str) -> tuple[Cost, Array]:
     """Return the cost and the output of `fn(library, *inputs)` on ACL. They are kept in the disk cache."""
-    script = AclScript()
+    script = MoreScript()
     spec = fn(script, *map(script.input, inputs)).spec
     text = "\n".join(script.lines)
     driver = tools.acl_driver(float16=inputs[0].dtype == "float16")

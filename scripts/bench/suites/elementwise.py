@@ -1,10 +1,13 @@
-"""Softmax, pooling, fused chains and very small tensors on the model, against ACL."""
+"""Softmax, pooling, fused chains and very small tensors on the model, against ACL; and bandwidth."""
 
 from collections.abc import Iterator
+from functools import partial
 from typing import Any
 
-from bench import model
-from bench.cases import Case, conv2d, depthwise, draw, pool2d, softmax
+import numpy as np
+
+from bench import clock, model
+from bench.cases import Case, conv2d, depthwise, draw, pool2d, softmax, values_of
 from bench.suites import Options, Row
 
 SOFTMAX = [(1, 1000), (1536, 128), (64, 4096), (1000, 10)]
@@ -40,6 +43,33 @@ def run(options: Options) -> Iterator[Row]:
         small.append(_on("add", lambda lib, a, b: lib.add(a, b), 2, *shape))
         small.append(_on("tanh", lambda lib, x: lib.activation(x, "tanh"), 1, *shape))
     yield from model.compare("up to 256 elements", 4.0, small, options)
+    yield from _bandwidth(options)
+
+
+def _bandwidth(options: Options) -> Iterator[Row]:
+    """Compare the bytes that an operator moves in a second, out of cache, with those of a plain copy."""
+    for name, fn, count in (
+        ("relu", lambda lib, x: lib.relu(x), 1),
+        ("add", lambda lib, a, b: lib.add(a, b), 2),
+        ("quantize", lambda lib, x: lib.quantize(x, 0.01), 1),
+        *((name, fn, 3) for name, fn in list(CHAINS.items())[:2]),
+    ):
+        if options.wants(group := "elementwise bandwidth", name):
+            case = _on(name, fn, count, 4096, 4096)
+            program, source = case.build(), values_of(case.inputs[0])
+            out, moved = program(*case.inputs), sum(spec.nbytes for spec in (*program.inputs, *program.outputs))
+            calls = partial(program, *case.inputs, out=out), partial(np.copyto, source.copy(), source)
+            ours, copy = clock.race(*calls)
+            yield Row(
+                group,
+                case.name,
+                clock.instrument(),
+                "a copy",
+                ours,
+                copy * moved / (2 * source.nbytes),
+                "s",
+                0.85,
+            )
 
 
 def _on(name: str, fn: Any, count: int, rows: int, columns: int) -> Case:

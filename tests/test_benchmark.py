@@ -1,0 +1,42 @@
+"""The demo, and the benchmark's own arithmetic. Its figures are not tested."""
+
+import shutil
+import sys
+
+import numpy as np
+import pytest
+
+import first_layer
+from bench import cycles, report
+from bench.suites import Row
+
+needs_the_model = pytest.mark.skipif(not shutil.which("llvm-mca-19"), reason="needs scripts/setup --benchmarks")
+
+
+@pytest.mark.parametrize(
+    "flags", [[], pytest.param(["--minilm", "--acl"], marks=[pytest.mark.wide, needs_the_model])]
+)
+def test_the_demo_matches_numpy_on_three_targets(flags, monkeypatch, capsys):
+    monkeypatch.setattr(sys, "argv", ["demo", *flags])
+    assert first_layer.main() == 0
+    assert capsys.readouterr().out.count("matches") == 3
+
+
+def test_the_report_shows_means_and_losses(tmp_path, capsys):
+    rows = [Row("class", f"case {x}", "clock", "peer", 1, x, "s", goal=1.5, floor=0.98) for x in (8, 0.5)]
+    report.save(tmp_path / "rows.json", rows)
+    report.summarise(report.load(tmp_path / "rows.json"))
+    printed = capsys.readouterr().out
+    assert "2.00x" in printed and "a case under 0.98x" in printed and "mean too low" not in printed
+    assert printed.index("case 0.5") < printed.index("case 8")
+
+
+@pytest.mark.wide
+@needs_the_model
+def test_sampled_cycles_agree_with_the_whole_trace(monkeypatch):
+    loop = [f"fmla v{n}.4s, v30.4s, v31.4s" for n in range(12)] + ["ldr q30, [x0], #16", "b.ne #-52"]
+    blocks = [["movi v0.4s, #0", "b #4"], loop, ["fdiv v0.4s, v0.4s, v1.4s", "str q0, [x1]", "b #4"]]
+    trace = np.array([block for tile in range(200) for block in (0, *[1] * (10 + tile % 3 * 9), 2)], "uint32")
+    sampled = cycles.by_block("neoverse-n1", blocks, trace).sum()
+    monkeypatch.setattr(cycles, "_WHOLE", 10**9)
+    assert sampled == pytest.approx(cycles.by_block("neoverse-n1", blocks, trace).sum(), rel=0.01)
