@@ -177,6 +177,11 @@ def transpose(x: Any, axes: Sequence[int]) -> Any:
     return Value(x.tensor, tuple(map(axes.index, x.order))) if isinstance(x, Value) else x.transpose(axes)
 
 
+def adjoint(x: Any, swapped: Any) -> Any:
+    """Swap the last two axes of a matrix, if told to."""
+    return transpose(x, (*range(x.ndim - 2), -1, -2)) if swapped and x.ndim > 1 else x
+
+
 def reshape(x: Any, shape: Sequence[int]) -> Any:
     """Reshape in the model's order, moving as little as can be. One extent may be -1."""
     size, rest = math.prod(x.shape), -math.prod(shape)

@@ -16,6 +16,7 @@ from acl_tvm.importers.operations import apply, cast
 from acl_tvm.importers.values import (
     Steps,
     Value,
+    along,
     arranged,
     is_quantized,
     labelled,
@@ -27,9 +28,7 @@ from acl_tvm.importers.values import (
 )
 from acl_tvm.spec import Spec, dtype_name
 
-ALIKE = (
-    "Abs Ceil Cos Equal Erf Exp Floor Greater IsNaN Less Log PRelu Reciprocal Round Sigmoid Sign Sin Sqrt Tanh"
-)
+ALIKE = "Abs Ceil Cos Equal Erf Exp Floor Greater IsNaN Less Log Reciprocal Round Sigmoid Sign Sin Sqrt Tanh"
 RENAMED = {"Sub": "subtract", "Neg": "negative", "Where": "select"}
 RENAMED |= {"GreaterOrEqual": "greater_equal", "LessOrEqual": "less_equal"}
 RENAMED |= {word: f"logical_{word.lower()}" for word in ("And", "Or", "Xor", "Not")}
@@ -67,6 +66,12 @@ TABLE["com.microsoft.FastGelu"] = lambda x, bias=None: gelu(
 @converts(*ALIKE.split(), *RENAMED)
 def elementwise(*operands: Any, node: Node) -> Value:
     return apply(RENAMED.get(node.kind, node.kind.lower()), *operands)
+
+
+@converts("PRelu")
+def prelu(x: Any, slope: Any, *, node: Node) -> Value:
+    """Before opset 7, a vector of slopes ran along the channels."""
+    return apply("prelu", x, along(slope, 1, x.ndim) if node.version < 7 and slope.ndim == 1 else slope)
 
 
 @converts("Add")

@@ -7,7 +7,7 @@ import numpy as np
 from acl_tvm.errors import one_of
 from acl_tvm.importers import layers, operations
 from acl_tvm.importers.nodes import Node
-from acl_tvm.importers.onnx import neural
+from acl_tvm.importers.onnx import products
 from acl_tvm.importers.onnx.table import TABLE, converts, dtype_of
 from acl_tvm.importers.operations import apply, cast
 from acl_tvm.importers.values import Scaled, Value, along, known, labelled, real, reshape, transpose
@@ -99,7 +99,7 @@ def integer_product(a: Any, b: Any, a_zero_point: Any = None, b_zero_point: Any 
 def integer_convolution(
     x: Any, w: Any, x_zero_point: Any = None, w_zero_point: Any = None, **options: Any
 ) -> Value:
-    layer = neural.convolution(x, w, **options)
+    layer = products.convolution(x, w, **options)
     return Value(layer.sums(x_zero_point, w_zero_point), layer.order)
 
 
@@ -121,14 +121,14 @@ def _bias(bias: Any, x_scale: Any, w_scale: Any) -> Any:
 def qlinear_conv(x: Any, *operands: Any, **options: Any) -> Value:
     x_scale, x_zero, w, w_scale, w_zero, y_scale, y_zero, bias = (*operands, None)[:8]
     layer = _dequantized(x, x_scale, x_zero), _dequantized(w, w_scale, w_zero, 0), _bias(bias, x_scale, w_scale)
-    return _quantized(neural.conv(*layer, **options), y_scale, y_zero, x)
+    return _quantized(products.conv(*layer, **options), y_scale, y_zero, x)
 
 
 @converts("QLinearMatMul")
 def qlinear_matmul(
     a: Any, a_scale: Any, a_zero: Any, b: Any, b_scale: Any, b_zero: Any, y_scale: Any, y_zero: Any
 ) -> Value:
-    product = neural.matmul(_dequantized(a, a_scale, a_zero, -2), _dequantized(b, b_scale, b_zero, -1))
+    product = products.matmul(_dequantized(a, a_scale, a_zero, -2), _dequantized(b, b_scale, b_zero, -1))
     return _quantized(product, y_scale, y_zero, a)
 
 
@@ -140,7 +140,7 @@ def qlinear_gemm(a: Any, *operands: Any, alpha: float = 1, transA: int = 0, tran
         _dequantized(b, b_scale, b_zero, 1 - transB),
         _bias(c, a_scale, b_scale),
     )
-    result = neural.gemm(*layer, alpha=alpha, beta=alpha, transA=transA, transB=transB)
+    result = products.gemm(*layer, alpha=alpha, beta=alpha, transA=transA, transB=transB)
     return result if y_scale is None else _quantized(result, y_scale, y_zero, a)
 
 

@@ -139,8 +139,7 @@ def fully_connected(x: Any, w: Any, bias: Any = None, *, keep_num_dims: bool = F
 
 @converts("BATCH_MATMUL")
 def batch_matmul(a: Any, b: Any, *, adj_x: bool = False, adj_y: bool = False) -> Value:
-    a, b = (transpose(x, (*range(x.ndim - 2), -1, -2)) if swap else x for x, swap in ((a, adj_x), (b, adj_y)))
-    return layers.product(a, b).result(None, integers.requantize)
+    return layers.product(values.adjoint(a, adj_x), values.adjoint(b, adj_y)).result(None, integers.requantize)
 
 
 @converts("AVERAGE_POOL_2D", "MAX_POOL_2D", "L2_POOL_2D")

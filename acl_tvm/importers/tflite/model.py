@@ -15,7 +15,6 @@ from acl_tvm.errors import Error
 from acl_tvm.importers import operations
 from acl_tvm.importers.network import MALFORMED, Input, Network
 from acl_tvm.importers.nodes import Key, Node, needed
-from acl_tvm.importers.tflite import images, recurrent  # noqa: F401 (they add to the table)
 from acl_tvm.importers.tflite.converters import TABLE
 from acl_tvm.importers.tflite.integers import round_away
 from acl_tvm.importers.values import Operand, Scaled, Value, along, arranged, real
