@@ -22,14 +22,16 @@ class Executable:
         self.inputs, self.outputs, self.runner = tuple(inputs), tuple(outputs), runner
         self._several = several
         self._layouts = [(spec.shape, np.dtype(spec.dtype)) for spec in outputs]
-        self._plain = None if several or outputs[0].quantized else self._layouts[0]
+        self._plain = not any(spec.quantized for spec in outputs)
 
     def __call__(self, *inputs: Any, out: Any = None) -> Any:
         """Return the output, or a tuple of outputs. They are written into `out` if it is given."""
         if self._plain:
-            result = empty(*self._plain) if out is None else out
-            if self.runner.try_run(inputs, (result,)):
-                return result
+            if out is None:
+                if fresh := self.runner.try_call(inputs):
+                    return fresh if self._several else fresh[0]
+            elif not self._several and self.runner.try_run(inputs, (out,)):
+                return out
         results = tuple(empty(*layout) for layout in self._layouts) if out is None else self._targets(out)
         if len(inputs) != len(self.inputs):
             raise Error(
@@ -44,10 +46,10 @@ class Executable:
         ]
         return tuple(labelled) if self._several else labelled[0]
 
-    def attempt(self, inputs: tuple[Any, ...]) -> Array | None:
-        """Return the one output if the inputs need no conversion, and otherwise do nothing."""
-        if self._plain and self.runner.try_run(inputs, (result := empty(*self._plain),)):
-            return result
+    def attempt(self, inputs: tuple[Any, ...]) -> Any:
+        """Return what a call would if the inputs need no conversion, and otherwise None."""
+        if self._plain and (fresh := self.runner.try_call(inputs)):
+            return fresh if self._several else fresh[0]
         return None
 
     def benchmark(self, *inputs: Any, samples: int = 9) -> Timing:

@@ -31,3 +31,7 @@ class Runner(ABC):
     def try_run(self, inputs: tuple[object, ...], outputs: tuple[object, ...]) -> bool:
         """Run at once and return True, if these unchecked objects happen to be arrays that `run` takes."""
         return False
+
+    def try_call(self, inputs: tuple[object, ...]) -> tuple[Array, ...] | None:
+        """Like `try_run`, but return new outputs, or None."""
+        return None

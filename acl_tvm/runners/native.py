@@ -3,6 +3,7 @@
 import _ctypes
 import ctypes
 import functools
+import importlib
 import os
 import weakref
 from collections.abc import Sequence
@@ -16,6 +17,8 @@ from acl_tvm.lowered import Lowered
 from acl_tvm.runners.linking import linked, open_library
 from acl_tvm.runners.sampling import SamplingRunner
 from acl_tvm.spec import Array
+
+_PYARRAY_EMPTY = 184  # its place in the table is part of NumPy's ABI
 
 
 def pointers(arrays: Sequence[Array]) -> "ctypes.Array[ctypes.c_void_p]":
@@ -37,8 +40,12 @@ class NativeRunner(SamplingRunner):
 
     def try_run(self, inputs: tuple[object, ...], outputs: tuple[object, ...]) -> bool:
         # From now on the C function hides this method, so that a call runs no Python.
-        vars(self)["try_run"] = self._program.make_try_run()
+        vars(self)["try_run"] = self._program.make_caller(allocating=False)
         return self.try_run(inputs, outputs)
+
+    def try_call(self, inputs: tuple[object, ...]) -> tuple[Array, ...] | None:
+        vars(self)["try_call"] = self._program.make_caller(allocating=True)
+        return self.try_call(inputs)
 
     def sample(self, inputs: Sequence[Array], calls: int, seconds: Array) -> None:
         outputs = self.new_outputs()
@@ -57,6 +64,7 @@ class _Binding(ctypes.Structure):
         ("models", ctypes.py_object),
         ("threads", ctypes.c_long),
         ("header_bytes", ctypes.c_long),
+        ("empty", ctypes.c_void_p),
         ("idle", ctypes.c_void_p * 8),
     )
 
@@ -75,6 +83,7 @@ class _Loaded:
             tuple(np.broadcast_to(np.empty((), spec.dtype), spec.shape) for spec in specs),
             lowered.threads,
             object.__basicsize__,
+            _numpy_api()[_PYARRAY_EMPTY],
         )
         # Not at exit, when a daemon thread may still be inside a kernel.
         weakref.finalize(self, _release, self.runtime, self.binding, library).atexit = False
@@ -83,9 +92,16 @@ class _Loaded:
         if self.runtime.acl_call(self.binding, io, calls, seconds):
             raise Error("out of memory for the program's temporaries; free some, or split the work")
 
-    def make_try_run(self) -> Any:
-        make = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.py_object)(("acl_make_caller", self.runtime))
-        return make((ctypes.addressof(self.binding), self))
+    def make_caller(self, allocating: bool) -> Any:
+        kind = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.py_object, ctypes.c_int)
+        return kind(("acl_make_caller", self.runtime))((ctypes.addressof(self.binding), self), allocating)
+
+
+def _numpy_api() -> Any:
+    """Return the table of NumPy's C functions, found as its own import_array finds it."""
+    kind = ctypes.PYFUNCTYPE(ctypes.POINTER(ctypes.c_void_p), ctypes.py_object, ctypes.c_char_p)
+    capsule = importlib.import_module("numpy._core._multiarray_umath")._ARRAY_API
+    return kind(("PyCapsule_GetPointer", ctypes.pythonapi))(capsule, None)
 
 
 def _link_kernels(arch: str, objects: list[bytes]) -> bytes:
