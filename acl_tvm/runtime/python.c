@@ -11,9 +11,12 @@ typedef struct {
   const char *doc;
 } method;
 enum { METH_FASTCALL = 0x80 };
-extern char PyTuple_Type[];
+extern char PyTuple_Type[], _Py_NoneStruct[];
 object *PyCFunction_NewEx(const method *, object *self, object *module);
 object *PyTuple_GetItem(object *, long), *PyBool_FromLong(long);
+object *PyTuple_New(long);
+int PyTuple_SetItem(object *, long, object *);
+void Py_IncRef(const void *), Py_DecRef(object *);
 long PyTuple_Size(object *);
 void *PyLong_AsVoidPtr(object *), *PyEval_SaveThread(void);
 void PyEval_RestoreThread(void *);
@@ -36,6 +39,7 @@ typedef struct {
   void *const *constants;
   object *models;  // a tuple with an array of the right shape and type for each input and output
   long threads, header_bytes;
+  object *(*empty)(int rank, const long *shape, const void *dtype, int fortran);  // NumPy's PyArray_Empty
   _Atomic(acl_context *) idle[IDLE_CONTEXTS];
 } binding;
 
@@ -117,22 +121,53 @@ static int overlaps(const acl_program *program, void *const *io) {
   return 0;
 }
 
+static int run_unlocked(binding *self, void *const *io) {
+  void *thread = PyEval_SaveThread();
+  int status = acl_call(self, io, 0, NULL);
+  PyEval_RestoreThread(thread);
+  return status;
+}
+
 static object *try_run(object *state, object *const *arguments, long count) {
   binding *self = PyLong_AsVoidPtr(PyTuple_GetItem(state, 0));
   const acl_program *program = self->program;
   void *io[program->inputs + program->outputs + 1];
-  if (count != 2 || !gather(self, arguments[0], 0, program->inputs, C_CONTIGUOUS, io) ||
-      !gather(self, arguments[1], program->inputs, program->outputs, C_CONTIGUOUS | WRITEABLE, io) ||
-      overlaps(program, io))
-    return PyBool_FromLong(0);
-  void *thread = PyEval_SaveThread();
-  int status = acl_call(self, io, 0, NULL);
-  PyEval_RestoreThread(thread);
-  return PyBool_FromLong(!status);
+  return PyBool_FromLong(
+      count == 2 && gather(self, arguments[0], 0, program->inputs, C_CONTIGUOUS, io) &&
+      gather(self, arguments[1], program->inputs, program->outputs, C_CONTIGUOUS | WRITEABLE, io) &&
+      !overlaps(program, io) && !run_unlocked(self, io));
 }
 
-// Returns Runner.try_run as a built-in function. `state` is (the binding's address, what must outlive it).
-object *acl_make_caller(object *state) {
-  static const method definition = {"try_run", try_run, METH_FASTCALL, NULL};
-  return PyCFunction_NewEx(&definition, state, NULL);
+// Returns a tuple of new arrays for the outputs, and writes their data pointers to `io`.
+static object *new_outputs(const binding *self, void **io) {
+  object *outputs = PyTuple_New(self->program->outputs);
+  for (int i = 0, at = self->program->inputs; outputs && i < self->program->outputs; i++, at++) {
+    const array *model = fields(self, PyTuple_GetItem(self->models, at));
+    Py_IncRef(model->dtype);  // `empty` takes this reference
+    object *output = self->empty(model->rank, model->shape, model->dtype, 0);
+    if (!output) return Py_DecRef(outputs), NULL;
+    io[at] = fields(self, output)->data;
+    PyTuple_SetItem(outputs, i, output);
+  }
+  return outputs;
+}
+
+static object *try_call(object *state, object *const *arguments, long count) {
+  binding *self = PyLong_AsVoidPtr(PyTuple_GetItem(state, 0));
+  void *io[self->program->inputs + self->program->outputs + 1];
+  if (count == 1 && gather(self, arguments[0], 0, self->program->inputs, C_CONTIGUOUS, io)) {
+    object *outputs = new_outputs(self, io);
+    if (!outputs || !run_unlocked(self, io)) return outputs;
+    Py_DecRef(outputs);
+  }
+  Py_IncRef(_Py_NoneStruct);
+  return (object *)_Py_NoneStruct;
+}
+
+// Returns Runner.try_run, or try_call, as a built-in function. `state` is (the binding's address, what must
+// outlive it).
+object *acl_make_caller(object *state, int allocating) {
+  static const method definitions[] = {{"try_run", try_run, METH_FASTCALL, NULL},
+                                       {"try_call", try_call, METH_FASTCALL, NULL}};
+  return PyCFunction_NewEx(&definitions[allocating], state, NULL);
 }
