@@ -164,6 +164,11 @@ class Evaluation:
     def _stage(self, tensor: Tensor, indices: Sequence[Value]) -> Value:
         if tensor.reduction is not None:
             return self.reduce(tensor, [indices])[0]
+        for (
+            source
+        ) in tensor.elementwise_inputs:  # first, so that a chain of stages does not nest their recursions
+            if not source.stored and not source.free and source not in self.nest.provided:
+                self.read(source, indices)
         return self.evaluate(tensor.body, scope_of(tensor.axes, indices))
 
     def _evaluate(self, expr: Expr, scope: Scope) -> Value:

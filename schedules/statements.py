@@ -10,6 +10,8 @@ from tvm import ir, sym, tirx
 
 from acl_tvm.graph.primitives import Expr, const
 
+ATOMS = {ir.Var, tirx.IntImm, tirx.FloatImm}
+
 
 def as_index(value: Expr) -> Expr:
     return tirx.IntImm("int32", value) if isinstance(value, int) else value
@@ -28,7 +30,11 @@ class Register:
         statements.add(tirx.AllocBuffer(self._cell))
 
     def get(self) -> Expr:
-        return self._statements.bind(tirx.BufferLoad(self._cell, [0]))
+        return self._statements.bind(self.peek())
+
+    def peek(self) -> Expr:
+        """Return the value for use before the next `set`, without the copy that `get` makes."""
+        return tirx.BufferLoad(self._cell, [0])
 
     def set(self, value: Expr) -> None:
         self._statements.add(tirx.BufferStore(self._cell, value, [0]))
@@ -52,7 +58,7 @@ class Statements:
 
     def bind(self, value: Expr) -> Expr:
         """Compute a value here, and return its name."""
-        if isinstance(value, ir.Var | ir.Constant):
+        if type(value) in ATOMS:
             return value
         name = tirx.Var("v", value.ty)
         self.add(tirx.Bind(name, value))
@@ -207,4 +213,6 @@ def floor_divide(a: Expr, b: Expr) -> tuple[Expr, Expr]:
     """Return the floored quotient and remainder, from the truncating ones."""
     quotient, remainder, zero = tirx.Div(a, b), tirx.Mod(a, b), const(0, str(a.ty.dtype))
     adjust = tirx.And(tirx.NE(remainder, zero), tirx.LT(remainder ^ b, zero))
-    return tirx.Select(adjust, quotient - 1, quotient), tirx.Select(adjust, remainder + b, remainder)
+    return tirx.Select(adjust, quotient - const(1, str(a.ty.dtype)), quotient), tirx.Select(
+        adjust, remainder + b, remainder
+    )

@@ -114,6 +114,19 @@ class Tensor:
             return False
         return isinstance(self.body, ir.Constant) or (len(self.reads) == 1 and loaded(self.body) is not None)
 
+    @cached_property
+    def elementwise_inputs(self) -> list["Tensor"]:
+        """The tensors of this one's shape that it reads at its own indices."""
+        return [
+            source
+            for source, indices in self.reads
+            if source.shape == self.shape
+            and all(
+                index.same_as(axis) or extent == 1
+                for index, axis, extent in zip(indices, self.axes, self.shape, strict=True)
+            )
+        ]
+
     @property
     def inputs(self) -> list["Tensor"]:
         return list(

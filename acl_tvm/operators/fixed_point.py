@@ -60,7 +60,7 @@ class Requantizer:
         self.all_shifted = bool((shift > 0).all())
 
     def __call__(self, x: Expr, channel: Expr) -> Expr:
-        x = high_multiply(saturating_shift(x, self.left(channel)) if self.left else x, self.q(channel))
+        x = high_multiply(x if self.left is None else saturating_shift(x, self.left(channel)), self.q(channel))
         right = self.right(channel)
         if self.lowers:
             x = let(x, lambda x: x + ((x if self.all_shifted else x & right) >> 31))

@@ -136,13 +136,13 @@ def output_stage(
         if kind == "integer":  # in int64, so that a large product saturates
             wide = (total.astype("int64") + offset) * factor(column).astype("int64")
             return clamp_to(saturate(wide >> right(column).astype("int64"), dtype), low, high)
-        steps = let(total.astype("float32") * factor(column) + float(offset), _round_away)
+        steps = let(total.astype("float32") * factor(column) + float(offset), round_away)
         return clamp_to(offset_and_narrow(round_to_int(steps), 0, dtype), low, high)
 
     return compute(Spec(x.shape, dtype), scaled)
 
 
-def _round_away(x: Expr) -> Expr:
+def round_away(x: Expr) -> Expr:
     return tirx.trunc(x + tirx.Select(x < 0, -0.49999997, 0.49999997))  # 0.5 would round 0.49999997 up
 
 

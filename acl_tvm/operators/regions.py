@@ -13,7 +13,7 @@ from acl_tvm.graph.tensor import Tensor, compute
 from acl_tvm.operators.axes import check_real, choose, reals
 from acl_tvm.operators.calling import Indices, operator
 from acl_tvm.operators.checks import check_rank, check_type, number, whole
-from acl_tvm.operators.quantization import _round_away as round_away
+from acl_tvm.operators.quantization import round_away
 from acl_tvm.operators.reductions import greatest
 from acl_tvm.operators.results import Wanted, real_stage, result_spec, value
 from acl_tvm.operators.windows import channels_last, in_layout, inside, per_axis

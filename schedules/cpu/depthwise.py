@@ -91,6 +91,7 @@ class Shape:
 
     def cycles(self) -> float:
         cpu, unit, total = self.job.target.cpu, self.unit, 0.0
+        code = 0  # instructions, which also have to be fetched
         lines = len(
             {
                 y * self.down.stride + dy * self.down.dilation
@@ -110,17 +111,13 @@ class Shape:
             vector += lines * (unit.depth > 1) * (cells + len({tap[0] for tap in taps}) * (unit.depth - 2) * 2)
             loads = lines * cells + outputs + self.registers()[1] * (1 if self.holds_weights() else self.rows)
             chain = self.rows * self.down.size * len(self.taps(0)) * cpu.fma_latency / 4
+            code += vector + loads
             total += count * (
                 max(vector / cpu.vector_pipes, (vector + loads + 8) / cpu.issue_width, chain) + loads / 8 + 6
             )
         channels = ceil_div(self.job.anchor.shape[3], self.vectors * unit.lanes)
-        return (
-            total
-            * self.crowding()
-            * channels
-            * self.job.anchor.shape[0]
-            * ceil_div(self.down.outputs, self.rows)
-        )
+        tiles = channels * self.job.anchor.shape[0] * ceil_div(self.down.outputs, self.rows)
+        return total * self.crowding() * tiles + 3 * code
 
 
 @register

@@ -59,4 +59,4 @@ def _assembly(text: str, name: str, target: dict[str, Any]) -> str:
     with _LLVM:
         listing = _module(tvm.ir.load_json(text), name, target).inspect_source("s")
     listing = listing[listing.index(f"\n{name}:") + 1 : listing.index(".Lfunc_end0:")]
-    return re.sub(r"(?m)^(\t\.|\.Ltmp|\.Lfunc).*\n", "", listing)
+    return re.sub(r"(?m)^(\t\.|\t(//|#)(NO_)?APP|\.Ltmp|\.Lfunc).*\n", "", listing)

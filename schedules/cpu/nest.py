@@ -1,9 +1,12 @@
 """A loop nest for a CPU: tasks for threads, scratch memory, and LLVM's instructions."""
 
 from collections.abc import Iterator, Sequence
+from functools import cache
 from typing import Any
 
+import tvm_ffi
 from tvm import ir, tirx
+from tvm.target.codegen import llvm_lookup_intrinsic_id
 
 from acl_tvm.graph.primitives import Expr, dtype_of, lanes_of
 from acl_tvm.graph.tensor import Tensor
@@ -11,9 +14,10 @@ from acl_tvm.lowered import CpuKernel
 from acl_tvm.schedules.cpu.llvm import compile_function
 from acl_tvm.schedules.nest import Built, Nest, flat_buffer
 from acl_tvm.schedules.registry import Job
-from acl_tvm.schedules.statements import sequence, vector_type
+from acl_tvm.schedules.statements import ATOMS, sequence, vector_type
 from acl_tvm.spec import Spec
 
+ORIGIN = tvm_ffi.Array([tirx.IntImm("int32", 0)])
 LINE_BYTES = 64
 THREAD_CYCLES = 6000  # waking the pool and waiting for it; below twice this, one thread is faster
 GENERIC = {name: f"llvm.{name}" for name in ("fabs", "sqrt", "floor", "ceil", "trunc")} | {
@@ -49,6 +53,7 @@ class CpuNest(Nest):
         self.cpu = job.target.cpu
         self.features = self.cpu.features - {"sve", "sve2"}  # or LLVM would use SVE of its own accord
         self.imports: dict[str, None] = {}  # functions in LLVM's own language, for types that TIR lacks
+        self._cells: dict[str, Any] = {}
         self._tasks = 1
         self._range = tirx.Var("begin", "int32"), tirx.Var("end", "int32")
         self._scratch: dict[Tensor, tuple[Any, int]] = {}
@@ -75,19 +80,29 @@ class CpuNest(Nest):
         return self._scratch[tensor][0] if tensor in self._scratch else super().buffer(tensor)
 
     def bind(self, value: Expr) -> Expr:
-        # TVM's code generator analyses every named value, slowly, and fails on some vectors. It does not look
+        # TVM's code generator analyses every named value, slowly or even wrongly. It does not look
         # into memory, which LLVM turns back into registers. Masks have no form in memory, and are cheap to repeat.
-        if lanes_of(value) == 1:
-            return super().bind(value)
-        if dtype_of(value) == "bool":
-            return value
-        cell = tirx.decl_buffer((1,), str(value.ty.dtype), "v", layout=None, scope="local")
+        dtype = value.ty.dtype
+        if type(value) in ATOMS or dtype.startswith("bool"):
+            return value if dtype.lanes > 1 else super().bind(value)
+        if dtype not in self._cells:
+            self._cells[dtype] = tirx.decl_buffer((1,), dtype, layout=None, scope="local").ty
+        cell = tirx.Var("v", self._cells[dtype])
         self.add(tirx.AllocBuffer(cell))
-        self.add(tirx.BufferStore(cell, value, [0]))
-        return tirx.BufferLoad(cell, [0])
+        self.add(tirx.BufferStore(cell, value, ORIGIN))
+        loaded = tirx.BufferLoad(cell, ORIGIN)
+        return loaded if dtype.lanes > 1 else super().bind(loaded)  # a scalar may become an index
+
+    def store(self, tensor: Tensor, start: Expr, value: Expr, valid: int) -> None:
+        first = 0
+        while first < valid:  # in powers of two: LLVM drops a lane when it narrows and stores three at once
+            count = 1 << (valid - first).bit_length() - 1
+            piece = value if count == lanes_of(value) else self.shuffle([value], range(first, first + count))
+            super().store(tensor, start + first, piece, count)
+            first += count
 
     def intrinsic(self, name: str, dtype: str, *operands: Expr) -> Expr:
-        return self.bind(tirx.call_llvm_pure_intrin(dtype, name, *operands))
+        return self.bind(ir.Call("tirx.call_llvm_pure_intrin", [_intrinsic_id(name), *operands], ret_ty=dtype))
 
     def barrier(self) -> None:
         """Keep loads on their side of this point. LLVM would hoist and share them until registers spill."""
@@ -171,6 +186,11 @@ class CpuNest(Nest):
         name, code, listing = compile_function(function, self.cpu, self.features)
         kernel = CpuKernel(name, code, self._tasks, self._scratch_bytes, self.features)
         return Built(kernel, list(self.arguments), listing)
+
+
+@cache
+def _intrinsic_id(name: str) -> Expr:
+    return tirx.IntImm("int32", llvm_lookup_intrinsic_id(name))
 
 
 def _declare(buffer: Any, pointer: Expr) -> Any:

@@ -4,6 +4,8 @@ from collections.abc import Callable, Sequence
 from functools import cache
 from typing import TypeAlias
 
+import tvm_ffi
+
 from acl_tvm.graph.primitives import Expr, dtype_of, lanes_of
 from acl_tvm.schedules.cpu.nest import CpuNest
 from acl_tvm.schedules.cpu.units import Unit
@@ -93,11 +95,12 @@ def rhs_in_place(nest: CpuNest, unit: Unit, elements: Elements, columns: int) ->
     count = max(each, unit.vector_bytes // unit.operand_bytes) if unit.depth > 1 else each
 
     def vector(k: Expr, present: int, register: int) -> Expr:
-        first = register * each // count * count
-        valid = max(min(count, columns - first), 1)
-        return along_p(nest, elements, min(first, columns - 1), valid, count, k, present, unit.depth)[
-            register * each % count // each
-        ]
+        first = min(register * each // count * count, columns - 1)
+        if (key := ("interleaved", tvm_ffi.structural_hash(k), first)) not in nest.known:
+            nest.known[key] = along_p(
+                nest, elements, first, min(count, columns - first), count, k, present, unit.depth
+            )
+        return nest.known[key][register * each % count // each]
 
     return vector
 

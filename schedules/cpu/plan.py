@@ -90,6 +90,9 @@ class Plan:
         if self.problem.cpu.arch != "aarch64":
             return groups * across + (min(across, groups) + 1 if groups > 1 else 2) + (unit.slots > 1)
         held = ceil_div(self.rows, unit.steps) if self.lhs == "transposed" else groups * unit.rows
+        held += 3 * (
+            "sve" in unit.needs
+        )  # its lanes must come from the first 8 registers, which costs LLVM some
         return groups * across + held + (unit.depth + 1 if self.rhs == "in_place" and unit.depth > 1 else 2)
 
     @cached_property
@@ -237,14 +240,20 @@ class Plan:
         sums = block_rows * self.block_panels * self.columns * 4 * (self.depth_blocks > 1)
         written = block_rows * (self.columns * problem.output_bytes + 64)
         cycles = 0.0
-        levels = (cpu.l1_bytes, FROM_L2), (cpu.l2_bytes, FROM_MEMORY)
-        # Conflicts begin well before a cache is full, so each is taken at two sizes.
-        for size, price in ((size * share, price / 2) for size, price in levels for share in (0.35, 0.7)):
-            moved = rhs * (1 if rhs_block + lhs_block <= size else self.row_blocks if panel <= size else tiles)
-            stays = lhs_block + panel + written <= size * 1.2
+        kept = (
+            rhs_block
+            + block_rows * (depth * lhs_bytes + self.block_panels * self.columns * problem.output_bytes)
+            + sums
+        )
+        # Conflicts begin well before a cache is full, and others use L2 too, so each is taken at several sizes.
+        levels = [(cpu.l1_bytes * share, FROM_L2 / 2) for share in (0.4, 0.75)]
+        levels += [(cpu.l2_bytes * share, FROM_MEMORY / 3) for share in (0.25, 0.4, 0.7)]
+        for size, price in levels:
+            moved = rhs * (1 if kept <= size else self.row_blocks if panel <= size else tiles)
+            stays = lhs_block + panel + written <= size
             moved += lhs * ((1 if lhs + panel <= size else self.column_blocks) if stays else panels)
             moved += rows * panels * 64 * (not stays) + rows * problem.columns * 8 * (self.depth_blocks - 1) * (
-                sums > size
+                sums + lhs_block + rhs_block / self.depth_blocks > size
             )
             cycles += moved * price
         if self.lhs == "in_place" and problem.lhs_stride % WAY_BYTES == 0 and min(self.rows, rows) > 3:

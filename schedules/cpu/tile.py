@@ -61,7 +61,7 @@ class Tile:
             for number, (step, group, register) in enumerate(order):
                 sums = self.sums[group][register]
                 sums.set(
-                    nest.pinned(unit.multiply(nest, sums.get(), right(step, register), *left(step, group)))
+                    nest.pinned(unit.multiply(nest, sums.peek(), right(step, register), *left(step, group)))
                 )
                 for later, row, column in order[number + ahead :][: ahead > 0]:
                     right(later, column)
@@ -87,7 +87,7 @@ class Tile:
         joined = max(1, unit.vector_bytes // np.dtype(dtype).itemsize // unit.lanes)
         for row in range(self.rows):
             if row % unit.rows == 0:  # pinned, so that rows go one by one and their steps mix on the pipes
-                group = [nest.pinned(register.get()) for register in self.sums[row // unit.rows]]
+                group = [nest.pinned(register.peek()) for register in self.sums[row // unit.rows]]
             vectors = group
             if unit.rows == 2:
                 vectors = [

@@ -10,6 +10,7 @@ from tvm import tirx
 from acl_tvm.graph.primitives import Expr, dtype_of, lanes_of
 from acl_tvm.graph.tensor import Tensor, compute, compute_real
 from acl_tvm.schedules.cpu.nest import CpuNest
+from acl_tvm.schedules.statements import vector_type
 from acl_tvm.spec import BYTES, FLOATS, Spec
 from acl_tvm.targets.description import Cpu
 
@@ -70,10 +71,11 @@ def _repeat(nest: CpuNest, lhs: Expr, step: int | None, depth: int, lanes: int) 
     """Fill a vector with one step's elements, which LLVM folds into a multiply by lane or a broadcast load."""
     if step is None:
         return lhs
-    if depth == 1:
-        return nest.shuffle([lhs], [step] * lanes)
-    words = nest.reinterpret(lhs, "int32" if lanes_of(lhs) == depth else f"int32x{lanes_of(lhs) // depth}")
-    return nest.reinterpret(nest.shuffle([words], [step] * (lanes // depth)), f"{dtype_of(lhs)}x{lanes}")
+    if (key := ("repeated", lhs.__chandle__(), step)) not in nest.known:
+        words = lhs if depth == 1 else nest.reinterpret(lhs, vector_type("int32", lanes_of(lhs) // depth))
+        repeated = nest.shuffle([words], [step] * (lanes // depth))
+        nest.known[key] = nest.reinterpret(repeated, vector_type(dtype_of(lhs), lanes)), lhs
+    return nest.known[key][0]
 
 
 def _fma(nest: CpuNest, sums: Expr, rhs: Expr, lhs: Expr, step: int | None) -> Expr:
@@ -124,7 +126,8 @@ def _sve(name: str, nest: CpuNest, sums: Expr, rhs: Expr, lhs: Expr, step: int |
       %q = call {operand} @llvm.vector.insert({operand} poison, {quad} %a, i64 0)
       %x = call {operand} @llvm.aarch64.sve.dupq.lane({operand} %q, i64 0)
       %w = call {wide} @llvm.aarch64.sve.{name}.lane({wide} %s, {operand} %y, {operand} %x, i32 {step})
-      %r = call {sums_type} @llvm.vector.extract({wide} %w, i64 0)
+      %pinned = call {wide} asm sideeffect "", "=w,0,~{{memory}}"({wide} %w)
+      %r = call {sums_type} @llvm.vector.extract({wide} %pinned, i64 0)
       ret {sums_type} %r
     }}"""
     ] = None

@@ -1,0 +1,92 @@
+"""What shares a kernel, and the arena that holds the rest."""
+
+import itertools
+
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from references import TARGETS, assert_close, correlate, draw
+
+import acl_tvm as acl
+from acl_tvm import arena
+from acl_tvm.spec import spec_of
+
+
+def labels(program):
+    return [report.label for report in program.reports]
+
+
+@pytest.mark.parametrize("target", TARGETS)
+def test_a_residual_block_is_one_kernel(target):
+    x, w, bias, statistics = draw((1, 5, 6, 8)), draw((8, 1, 1, 8)), draw((8,)), np.abs(draw((2, 8))) + 1
+
+    def block(x):
+        y = acl.batch_normalization(acl.conv2d(x, w, bias), statistics[0], statistics[1], epsilon=0)
+        return acl.activation(acl.add(y, x), "relu")
+
+    program = acl.build(block, spec_of(x), target=target)
+    assert labels(program) == ["conv2d + batch_normalization + add + activation"]
+    assert "(fused)" in program.explain()
+    assert_close(
+        program(x), np.maximum((correlate(x, w) + bias - statistics[0]) / np.sqrt(statistics[1]) + x, 0)
+    )
+
+
+def test_where_two_products_meet_one_is_stored_as_8_bits():
+    x, w = acl.Quantized(draw((9, 16), "int8"), 0.1, 3), acl.Quantized(draw((16, 16), "int8"), 0.01)
+
+    def branches(x):
+        return acl.add(acl.gemm(x, w, out_scale=0.3), acl.gemm(x, w, out_scale=0.2), out_scale=0.4)
+
+    program = acl.build(branches, x.spec)
+    assert [report.result.dtype for report in program.reports] == ["int8", "int8"]
+    np.testing.assert_array_equal(program(x).values, branches(x).values)
+
+
+@pytest.mark.parametrize("target", TARGETS)
+def test_fusing_does_not_contract_a_product_into_a_sum(target):
+    x = draw((999,)) * 1000
+    program = acl.build(
+        lambda x, y: acl.cast(acl.subtract(acl.multiply(x, x), y), "int32"),
+        spec_of(x),
+        spec_of(x),
+        target=target,
+    )
+    assert len(program.reports) == 1
+    assert not program(x * 100, (x * 100) * (x * 100)).any()
+
+
+def test_constants_fold_and_equal_kernels_and_weights_are_kept_once():
+    w = draw((8, 8))
+
+    def layers(x):
+        for _ in range(4):
+            x = acl.gemm(x, acl.multiply(w, 2))
+        return x
+
+    program = acl.build(layers, acl.Spec((16, 8)))
+    lowered = program.lowered
+    assert (len(lowered.launches), len(lowered.kernels), len(lowered.constants)) == (4, 1, 1)
+    assert lowered.arena_bytes == 2 * 16 * 8 * 4
+    assert_close(program(x := draw((16, 8))), x @ np.linalg.matrix_power(2 * w.astype("float64"), 4))
+
+
+def test_a_long_chain_of_operators():
+    def chain(x, add=acl.add, tanh=acl.tanh):
+        for step in range(400):
+            x = tanh(x) if step < 32 else add(x, 1)
+        return x
+
+    x = draw((4,))
+    assert_close(acl.build(chain, spec_of(x))(x), chain(x.astype("float64"), np.add, np.tanh))
+
+
+@given(st.lists(st.tuples(st.integers(1, 500), st.integers(0, 9), st.integers(0, 4)), max_size=20))
+def test_temporaries_that_live_together_never_overlap(drawn):
+    lifetimes = [arena.Lifetime(size, first, first + length) for size, first, length in drawn]
+    offsets, total = arena.plan(lifetimes, 64)
+    placed = list(zip(offsets, lifetimes, strict=True))
+    assert all(at % 64 == 0 and at + own.nbytes <= total for at, own in placed)
+    for (a, one), (b, other) in itertools.combinations(placed, 2):
+        assert one.last < other.first or other.last < one.first or a + one.nbytes <= b or b + other.nbytes <= a
