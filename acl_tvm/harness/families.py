@@ -201,8 +201,10 @@ FAMILIES: dict[str, Family] = {
         ],
         TYPES[:4],
     ),
-    "map": Family([{"m": 37, "n": 1003}], [_add_row, _convert, _transpose, _pad], TYPES[:5]),
-    "rows": Family([{"m": 37, "n": 203}], [_softmax, _normalize], TYPES[:4]),
+    "map": Family(
+        [{"m": 37, "n": 1003}, {"m": 203, "n": 3}], [_add_row, _convert, _transpose, _pad], TYPES[:5]
+    ),
+    "rows": Family([{"m": 37, "n": 203}, {"m": 203, "n": 5}], [_softmax, _normalize], TYPES[:4]),
     "reduction": Family(
         [{"m": 5, "n": 37, "k": 203}], [_mean_of_rows, _mean_of_columns, _argmax, _pool], TYPES[:4]
     ),
