@@ -32,10 +32,10 @@ NEON = {
     "round_to_int": "fcvtns",
 }
 LLVM_TYPES = {"float32": "float", "float16": "half", "int32": "i32"}
-BARRIER = """define linkonce_odr i32 @barrier() alwaysinline {
-  call void asm sideeffect "", "~{memory}"()
+BARRIER = """define linkonce_odr i32 @barrier{count}() alwaysinline {{
+  call void asm sideeffect "", "{clobbers}~{{memory}}"()
   ret i32 0
-}"""
+}}"""
 PIN = """define linkonce_odr {vector} @{name}({vector} %x) alwaysinline {{
   %y = call {vector} asm sideeffect "", "={kind},0,~{{memory}}"({vector} %x)
   ret {vector} %y
@@ -104,10 +104,14 @@ class CpuNest(Nest):
     def intrinsic(self, name: str, dtype: str, *operands: Expr) -> Expr:
         return self.bind(ir.Call("tirx.call_llvm_pure_intrin", [_intrinsic_id(name), *operands], ret_ty=dtype))
 
-    def barrier(self) -> None:
-        """Keep loads on their side of this point. LLVM would hoist and share them until registers spill."""
-        self.imports[BARRIER] = None
-        self.add(tirx.Evaluate(tirx.call_extern("int32", "barrier")))
+    def barrier(self, vacated: int = 0) -> None:
+        """Keep loads on their side of this point. LLVM would hoist and share them until registers spill.
+
+        Nothing stays in the first `vacated` registers of SVE.
+        """
+        clobbers = "".join(f"~{{z{number}}}," for number in range(vacated))
+        self.imports[BARRIER.format(count=vacated, clobbers=clobbers)] = None
+        self.add(tirx.Evaluate(tirx.call_extern("int32", f"barrier{vacated}")))
 
     def pinned(self, value: Expr) -> Expr:
         """Have a vector finished, in a register, before anything after this point is loaded."""

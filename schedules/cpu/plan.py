@@ -90,9 +90,8 @@ class Plan:
         if self.problem.cpu.arch != "aarch64":
             return groups * across + (min(across, groups) + 1 if groups > 1 else 2) + (unit.slots > 1)
         held = ceil_div(self.rows, unit.steps) if self.lhs == "transposed" else groups * unit.rows
-        held += 3 * (
-            "sve" in unit.needs
-        )  # its lanes must come from the first 8 registers, which costs LLVM some
+        if "sve" in unit.needs:  # the first 8 registers are kept for the operands
+            return max(groups * across + 8, held + 26 + 2 * (self.rhs == "in_place"))
         return groups * across + held + (unit.depth + 1 if self.rhs == "in_place" and unit.depth > 1 else 2)
 
     @cached_property

@@ -57,6 +57,8 @@ class Tile:
         else:
             order = list(itertools.product(steps, groups, range(self.width)))
         ahead = len(groups) * (nest.cpu.arch == "aarch64")
+        if "sve" in unit.needs:  # it multiplies by a lane of these registers alone
+            nest.barrier(vacated=8)
         with nest.afresh():
             for number, (step, group, register) in enumerate(order):
                 sums = self.sums[group][register]
