@@ -90,7 +90,7 @@ def validate(
 def list_schedules(
     fn: Callable[..., Any], /, *args: Any, target: TargetLike = "host", fast_math: bool = False, **options: Any
 ) -> list[str]:
-    """Return the names that `schedule=` accepts for this case; where it has products or convolutions, theirs."""
+    """Return the names that `schedule=` accepts for this case: those of its products, if it has any."""
     found = jobs(*prepare(fn, args, options, target, fast_math=fast_math))
     accepted: dict[str, bool] = {}
     for job in [job for job in found if job.pattern] or found:

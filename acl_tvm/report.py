@@ -38,7 +38,8 @@ class Timing:
         return min(self.samples)
 
     def __str__(self) -> str:
-        text = f"{duration(self.median)} a call (median of {len(self.samples)}; best {duration(self.best)}) on {self.place}"
+        spread = f"median of {len(self.samples)}; best {duration(self.best)}"
+        text = f"{duration(self.median)} a call ({spread}) on {self.place}"
         return f"{text}. Emulated, so not the target's time: {self.emulated}" if self.emulated else text
 
 
@@ -57,7 +58,7 @@ def describe(lowered: Lowered, reports: Sequence[Report]) -> str:
         f"target: {lowered.target.name} ({lowered.target.summary})",
         f"inputs: {', '.join(map(str, lowered.inputs)) or 'none'}",
         f"outputs: {', '.join(map(str, lowered.outputs))}",
-        f"memory: {constants:,} bytes of constants, {lowered.arena_bytes:,} of arena, {scratch:,} of scratch a thread",
+        f"memory: {constants:,} constant bytes, {lowered.arena_bytes:,} of arena, {scratch:,} of scratch/thread",
     ]
     for number, (launch, report) in enumerate(zip(lowered.launches, reports, strict=True), 1):
         lines.append(f"kernel {number}: {report.label}{' (fused)' * ('+' in report.label)} -> {report.result}")

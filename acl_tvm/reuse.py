@@ -23,7 +23,7 @@ def cached(description: object, make: Callable[[], Result]) -> Result:
         return make()  # a user's schedule may change at any time
     tuned = records.path().read_bytes() if records.path().is_file() else b""
     key = ["program", tvm.__version__, _source_digest(), tuned, repr(description)]
-    return pickle.loads(cache.fetch(key, lambda: pickle.dumps(make())))  # type: ignore[no-any-return]
+    return pickle.loads(cache.fetch(key, lambda: pickle.dumps(make())))
 
 
 @functools.cache

@@ -185,7 +185,7 @@ def _zero_point(zero_point: ArrayLike, dtype: str) -> int:
 
 
 def as_array(value: Any, name: str, like: str | None = None) -> Array:
-    """Take an array as it is. Python's numbers and lists have no type, so they take `like` where they fit it."""
+    """Take an array as it is. Python's numbers and lists take the type `like` where they fit it."""
     if isinstance(value, np.ma.MaskedArray):
         raise Error(f"{name} is a masked array, whose mask would be lost; pass {name}.filled(value)")
     try:

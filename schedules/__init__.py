@@ -15,4 +15,4 @@ def backend(name: str) -> Callable[[Job], Nest]:
     package = importlib.import_module(f"{__name__}.{name}")
     for module in pkgutil.iter_modules(package.__path__):
         importlib.import_module(f"{package.__name__}.{module.name}")
-    return importlib.import_module(f"{package.__name__}.nest").nest_for  # type: ignore[no-any-return]
+    return importlib.import_module(f"{package.__name__}.nest").nest_for

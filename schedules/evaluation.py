@@ -3,6 +3,7 @@
 import itertools
 import math
 from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
 
 import tvm_ffi
@@ -20,7 +21,8 @@ SHORT_STRIDE = 4  # up to here, one wide load and a shuffle beat a load for each
 UNARY = (tirx.Not, tirx.BitwiseNot)
 
 
-class Lanes(NamedTuple):
+@dataclass(frozen=True, eq=False)
+class Lanes:
     index: Expr  # runs over the valid lanes
     valid: int
     count: int
@@ -218,9 +220,9 @@ class Evaluation:
         varies = any(index.varies for index in indices)
         symbolic = [operand.expr if isinstance(operand, Index) else operand for operand in operands]
         # An index that is offset by a loaded scalar is still an index: its lanes stay consecutive.
-        if len(indices) == len(operands) or (varies and all(str(x.ty.dtype) == "int32" for x in symbolic)):
-            if kind is not tirx.Select or not varies:
-                return Index(kind(*symbolic), varies)
+        offset = varies and all(str(x.ty.dtype) == "int32" for x in symbolic)
+        if (len(indices) == len(operands) or offset) and not (kind is tirx.Select and varies):
+            return Index(kind(*symbolic), varies)
         if kind in (tirx.FloorDiv, tirx.FloorMod):
             variables = [tirx.Var("operand", dtype_of(operand)) for operand in symbolic]
             result = floor_divide(*variables)[kind is tirx.FloorMod]
@@ -255,7 +257,7 @@ class Evaluation:
         return result.get()
 
     def _load(self, tensor: Tensor, position: Expr) -> Expr:
-        nest, (_, valid, count) = self.nest, self.lanes
+        nest, valid, count = self.nest, self.lanes.valid, self.lanes.count
         start, stride = nest.line(position, self.lanes)
         nest.strides.append((tensor, stride))
         if stride in (0, 1):

@@ -178,7 +178,7 @@ class Nest(Statements, ABC):
 
     @abstractmethod
     def instruction(self, name: str, operands: Sequence[Expr]) -> Expr | None:
-        """Apply fabs, sqrt, floor, ceil, trunc, nearbyint, clz or a primitive; None takes a primitive's body."""
+        """Apply fabs, sqrt, floor, ceil, trunc, nearbyint, clz or a primitive. None falls back on its body."""
 
     @abstractmethod
     def build(self) -> Built:

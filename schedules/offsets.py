@@ -22,7 +22,9 @@ def offsets(product: Product, lhs_zero: int, rhs_zero: int) -> tuple[Tensor | No
     if lhs_zero:
         sums = _sums((multis, columns), (depth,), lambda z, n, k: rhs(z, k, n))
         offset = lhs_zero * depth * rhs.spec.zero_point
-        start = compute(sums.spec, lambda z, n: (offset if bias is None else bias(z, n) + offset) - sums(z, n) * lhs_zero).store()
+        start = compute(
+            sums.spec, lambda z, n: (offset if bias is None else bias(z, n) + offset) - sums(z, n) * lhs_zero
+        ).store()
     if rhs_zero:
         window = (product.down.size, product.across.size) if isinstance(product, Convolution) else (1, 1)
         cells = (*window, depth // (window[0] * window[1])) if window != (1, 1) else (depth,)

@@ -13,7 +13,7 @@ from acl_tvm.targets.description import Target
 Knobs: TypeAlias = Mapping[str, Any]  # whole numbers, booleans and short names
 
 
-class Declined(Exception):  # noqa: N818
+class Declined(Exception):
     """A schedule does not take a job. The message says why, or what is missing."""
 
 

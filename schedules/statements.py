@@ -118,7 +118,7 @@ class Statements:
     def block_of_tiles(
         self, block: Expr, count: int, extent: int, size: int
     ) -> Iterator[tuple[Expr, Expr, int]]:
-        """Loop over block number `block` of `count` tiles. Yields (the tile's number in the block, start, size)."""
+        """Loop over block number `block` of `count` tiles. Yields (number in the block, start, size)."""
         first, whole = block * count, extent // size
         for slot in self.loop(tirx.min(as_index(count), whole - first)):
             for _ in self.assuming(as_index(first + slot) < whole):

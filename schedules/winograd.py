@@ -78,7 +78,7 @@ class Transform:
 
 
 def transforms(convolution: Convolution, tile: int) -> tuple[Transform, Transform] | None:
-    """Return the transforms down and across for `tile` outputs along each axis that has a window, if it fits."""
+    """Return the transforms down and across for a tile of so many outputs a side, if it fits."""
     down, across = (
         Transform(tile if sweep.size > 1 else 1, sweep.size) for sweep in (convolution.down, convolution.across)
     )
@@ -97,7 +97,7 @@ def check(convolution: Convolution) -> None:
 
 
 def filters(convolution: Convolution, down: Transform, across: Transform) -> Tensor:
-    """Define the transformed weights, float32 of (groups * cells down * cells across, C / groups, N / groups)."""
+    """Define the transformed weights, float32 of (groups * cells in a tile, C / groups, N / groups)."""
     rhs, cells = convolution.rhs, down.cells * across.cells
     groups, channels = rhs.shape[0], rhs.shape[1] // (down.taps * across.taps)
     weights = constant(np.kron(down.filter_matrix, across.filter_matrix).astype("float32"))

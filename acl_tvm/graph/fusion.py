@@ -90,7 +90,7 @@ def _epilogues(order: Sequence[Tensor]) -> tuple[set[Tensor], set[Tensor]]:
             for source in follows:
                 if heads[source] != heads[tensor] and order[heads[source]].pattern:
                     while source.free:
-                        source = source.inputs[0]  # noqa: PLW2901
+                        source = source.inputs[0]
                     ends.add(source)
     return set(heads), ends
 

@@ -46,7 +46,10 @@ class Product(Pattern):
 
 @dataclass(frozen=True, eq=False)
 class Convolution(Product):
-    """A product whose lhs is the im2col of an NHWC `image`: z is the group, m is (batch, y, x), k is (dy, dx, c)."""
+    """A product whose lhs is the im2col of an NHWC `image`.
+
+    z is the group, m is (batch, y, x) and k is (dy, dx, c).
+    """
 
     image: Tensor
     down: Sweep

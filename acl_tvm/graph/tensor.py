@@ -180,7 +180,7 @@ def compute(spec: Spec, formula: Callable[..., Expr], pattern: Pattern | None = 
     """Define a stage with te.compute. `formula` gives stored elements; of a tuple reduction, number `pick`."""
     tensor, scales = Tensor(spec), _SCALES.set({})
     try:
-        stages = te.compute(spec.shape, lambda *indices: formula(*indices))
+        stages = te.compute(spec.shape, lambda *indices: formula(*indices))  # noqa: PLW0108 (TE inspects it)
         tensor.definition = stages[pick] if isinstance(stages, tuple) else stages
         calls: dict[int, Expr] = {}
         tvm_ffi.structural_walk(tensor.body, (ir.Call, lambda call: calls.update({call.__chandle__(): call})))

@@ -12,4 +12,4 @@ def catalogue() -> Mapping[str, Callable[..., Any]]:
     """Return every operator by name. Decorating a function in this folder is enough to publish it."""
     for module in pkgutil.iter_modules(__path__):
         importlib.import_module(f"{__name__}.{module.name}")
-    return importlib.import_module(f"{__name__}.calling").OPERATORS  # type: ignore[no-any-return]
+    return importlib.import_module(f"{__name__}.calling").OPERATORS

@@ -93,8 +93,8 @@ class Accumulation:
                 "a scaled result needs operands with scales; wrap each in acl.Quantized, or give its Spec one"
             )
         with np.errstate(over="ignore"):
-            scales = np.float32(self.x.scale) * np.atleast_1d(np.asarray(self.w.scale, "float32"))
-            multipliers = scales / np.float32(spec.scale or 1)
+            scales = np.asarray(self.x.scale, "float32") * np.atleast_1d(np.asarray(self.w.scale, "float32"))
+            multipliers = scales / np.asarray(spec.scale or 1, "float32")
         if bounds is None or not spec.quantized:
             scale = per_channel(scales)
             return compute_real(
@@ -119,7 +119,7 @@ def _largest(spec: Spec) -> int:
 
 def _steps(bounds: tuple[float, float], spec: Spec) -> tuple[int, int]:
     """Quantize an activation's bounds as ACL does, with halves away from zero."""
-    limits, steps = np.iinfo(spec.dtype), np.float32(bounds) / np.float32(spec.scale)
+    limits, steps = np.iinfo(spec.dtype), np.divide(bounds, np.asarray(spec.scale), dtype="float32")
     rounded = np.trunc(steps.astype("float64") + np.copysign(0.5, steps)) + spec.zero_point
     low, high = np.clip(rounded, limits.min, limits.max)
     return int(low), int(high)

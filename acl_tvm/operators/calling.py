@@ -70,7 +70,9 @@ def operator(definition: Callable[..., Any]) -> Callable[..., Any]:
                 key.append((slot, _frozen(value)))
             elif type(value) is ndarray or type(value) is Quantized:
                 inputs.append(value)
-                key.append((slot, value.shape, value.dtype) if type(value) is ndarray else (slot, value.spec))
+                key.append(
+                    (slot, value.shape, value.dtype) if isinstance(value, ndarray) else (slot, value.spec)
+                )
             else:
                 return run_converted(args, options)
         if not (programs := program_for(tuple(key))):

@@ -130,7 +130,7 @@ def matmul(
     out_zero_point: int = 0,
     out_dtype: Any = None,
 ) -> Tensor:
-    """np.matmul(a, b), with its broadcasting and its vectors. An adjoint operand has its last two axes swapped."""
+    """np.matmul(a, b), batches and vectors included. An adjoint operand has its last two axes swapped."""
     if not a.ndim or not b.ndim:
         raise Error(f"a {a.shape} and b {b.shape} need at least one axis each")
     adj_lhs, adj_rhs = adj_lhs and a.ndim > 1, adj_rhs and b.ndim > 1

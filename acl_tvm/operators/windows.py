@@ -34,9 +34,7 @@ def sweeps(
         one_of("padding", padding, ["same", "valid"])
     sides = padding if isinstance(padding, tuple | list) else [0 if padding == "valid" else padding] * rank
     if len(sides) != rank:
-        raise Error(
-            f"padding={padding!r} must be a number, 'same', or a number or (before, after) for each of {rank} axes"
-        )
+        raise Error(f"padding={padding!r} must be a number, 'same', or {rank} numbers or (before, after) pairs")
     for extent, (cells, step, gap), side in zip(extents, windows, sides, strict=True):
         span = gap * (cells - 1) + 1
         if isinstance(padding, str) and padding == "same":

@@ -41,7 +41,7 @@ class Im2colCore(Core):
     """A run is one cell of the window. Its channels, or padding, are copied into the strip."""
 
     def source(self) -> Tensor:
-        return self.job.pattern.image  # type: ignore[no-any-return]
+        return self.job.pattern.image
 
     def copy_row(self, block: Block, rows: Rows, run: Expr, row: Expr) -> None:
         nest, convolution, image = self.nest, self.job.pattern, self.lhs
@@ -83,7 +83,7 @@ class DirectCore(Core):
             self.reads_past = True
 
     def source(self) -> Tensor:
-        return self.job.pattern.image  # type: ignore[no-any-return]
+        return self.job.pattern.image
 
     def begin(self, task: Task) -> None:
         if self.staged is None:
@@ -145,7 +145,7 @@ class ConvolutionGemm(Gemm):
 
     def lhs_of(self, job: Job) -> Tensor:
         pattern = job.pattern
-        return view(pattern.image, pattern.lhs.shape) if is_pointwise(pattern) else pattern.image  # type: ignore[no-any-return]
+        return view(pattern.image, pattern.lhs.shape) if is_pointwise(pattern) else pattern.image
 
     def blocks(self, knobs: Knobs) -> Mapping[str, Sequence[int]]:
         sizes = super().blocks(knobs)

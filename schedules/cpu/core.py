@@ -42,7 +42,8 @@ class Block(NamedTuple):
     last: Expr  # whether it ends its runs
 
 
-class Rows(NamedTuple):
+@dataclass(frozen=True, eq=False)
+class Rows:
     slot: Expr  # the tile's number within its block
     line: Expr
     first: Expr
@@ -103,7 +104,7 @@ class Core:
 
     def source(self) -> Tensor:
         """Return the tensor that the lhs is read from."""
-        return self.job.pattern.lhs  # type: ignore[no-any-return]
+        return self.job.pattern.lhs
 
     def begin(self, task: Task) -> None:
         """Prepare what `elements` needs for a block of rows."""

@@ -6,7 +6,7 @@ For 8 bits, neighbours in x are interleaved so that one dot-product instruction 
 import itertools
 import math
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cache
 
@@ -54,7 +54,7 @@ class Shape:
         self.blocks = ceil_div(self.across.span + self.grid - 1, self.unit.depth)
 
     def taps(self, x: int) -> list[tuple[int, int, int]]:
-        """Return (first cell, phase, block) of each multiply for output x, with cells counted from the padding."""
+        """Return (first cell, phase, block) of each multiply for output x. Cells count the padding."""
         phase, depth = x * self.across.stride % self.grid, self.unit.depth
         blocks = sorted({(phase + cell) // depth for cell in range(0, self.across.span, self.across.dilation)})
         return [(x * self.across.stride - phase + block * depth, phase, block) for block in blocks]
@@ -206,19 +206,19 @@ class Kernel(Shape):
                                 nest.lanes(valid, self.vectors * unit.lanes),
                             )
         nest.notes.append(
-            f"tiles of {self.rows}x{self.columns} pixels by {self.vectors * unit.lanes} channels, of {unit.name}"
+            f"tile {self.rows}x{self.columns} by {self.vectors * unit.lanes} channels of {unit.name}"
         )
 
     def _channels_in_order(self) -> Tensor:
         """Return the image with one channel for each output, next to each other in memory."""
         image, channels = self.job.pattern.image, self.job.anchor.shape[3]
         if channels == image.shape[3] and stride(self.job, image, 3) == 1:
-            return image  # type: ignore[no-any-return]
+            return image
         spec, multiplier = image.spec.reshaped((*image.shape[:3], channels)), channels // image.shape[3]
         return compute(spec, lambda b, y, x, c: image(b, y, x, c // multiplier)).store()
 
     def _constants(self) -> tuple[Tensor, Tensor | None]:
-        """Return the weights as [channel group, phase, dy, block, (channel, cell)], and where the sums start."""
+        """Return the weights as [group, phase, dy, block, (channel, cell)], and where the sums start."""
         pattern, across, depth = self.job.pattern, self.across, self.unit.depth
         weights, channels, group = (
             converted(pattern.weights, self.unit.rhs, centred=True),
@@ -262,7 +262,7 @@ class Kernel(Shape):
                 self.weights, (channel // lanes.count, phase, dy, block, vector * quad.count + quad.index), quad
             )
 
-        held = cache(weight)
+        weight_for: Callable[..., Expr] = cache(weight) if self.holds_weights() else weight
         for line in sorted(users):
             cells = self._line(batch, down.cell(y, 0) + line, x, width, channel, lanes)
             for row, dy in users[line]:
@@ -276,7 +276,7 @@ class Kernel(Shape):
                     for vector, (place, pixel, cell) in itertools.product(vectors, taps):
                         if cells[cell]:
                             factor, key = (
-                                (held if self.holds_weights() else weight)(dy, *place, vector),
+                                weight_for(dy, *place, vector),
                                 (row, pixel, vector),
                             )
                             sums[key] = nest.pinned(
@@ -319,7 +319,8 @@ class Kernel(Shape):
         for _ in nest.when(inside([y], [image.shape[1]])):
             for cell, value in loaded.items():
                 value.set(nest.read(image, (batch, y, across.cell(x, 0) + cell, channel + lanes.index), lanes))
-        pixels, groups = {cell: value.get() for cell, value in loaded.items()}, {}
+        pixels = {cell: value.get() for cell, value in loaded.items()}
+        groups: dict[int, list[Expr]] = {}
         for first in sorted({tap[0] for pixel in range(width) for tap in self.taps(pixel)}):
             cells = range(first, first + unit.depth)
             if image.spec.zero_point == 0 and not any(cell in pixels for cell in cells):

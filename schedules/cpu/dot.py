@@ -75,7 +75,7 @@ class Dot(Schedule):
         )
         return cycles + sum(
             x.size for x in (lhs, _transposed(rhs)) if not x.constant and stride(job, x, 2) != 1
-        )  # type: ignore[no-any-return]
+        )
 
 
 def _unit(job: Job) -> Unit:

@@ -43,7 +43,7 @@ class Gemm(Schedule):
 
     def lhs_of(self, job: Job) -> Tensor:
         """Return the tensor that the lhs is read from."""
-        return job.pattern.lhs  # type: ignore[no-any-return]
+        return job.pattern.lhs
 
     def problem(self, job: Job) -> Problem:
         lhs, rhs = self.lhs_of(job), job.pattern.rhs
@@ -109,7 +109,7 @@ class Gemm(Schedule):
                 yield min(
                     ({**tiles[number], **block} for block in useful),
                     key=lambda knobs: self.plan(job, knobs).cycles(arithmetic),
-                )  # noqa: B023
+                )
 
     def cost(self, job: Job, knobs: Knobs) -> float:
         return self.plan(job, knobs).cycles(self._arithmetic(job, knobs))

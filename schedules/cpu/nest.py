@@ -81,7 +81,7 @@ class CpuNest(Nest):
 
     def bind(self, value: Expr) -> Expr:
         # TVM's code generator analyses every named value, slowly or even wrongly. It does not look
-        # into memory, which LLVM turns back into registers. Masks have no form in memory, and are cheap to repeat.
+        # into memory, which LLVM turns back into registers. Masks are cheap to repeat instead.
         dtype = value.ty.dtype
         if type(value) in ATOMS or dtype.startswith("bool"):
             return value if dtype.lanes > 1 else super().bind(value)

@@ -11,7 +11,7 @@ from acl_tvm.schedules.cpu.nest import CpuNest
 from acl_tvm.schedules.cpu.units import Unit
 from acl_tvm.schedules.evaluation import Lanes
 
-# An operand's elements at (p, k), where p is a row of the lhs or a column of the rhs; either may hold the lanes.
+# An operand's elements at (p, k), where p is a row of the lhs or a column of the rhs.
 Elements: TypeAlias = Callable[[Expr, Expr, Lanes], Expr]
 # For the step at k, of which so many values exist: the vector for one register of sums.
 Rhs: TypeAlias = Callable[[Expr, int, int], Expr]
@@ -19,20 +19,20 @@ Rhs: TypeAlias = Callable[[Expr, int, int], Expr]
 Lhs: TypeAlias = Callable[[Expr, int], Callable[[int, int], tuple[Expr, int]]]
 
 
-def exactly(nest: CpuNest, read: Callable[[Lanes], Expr], valid: int, count: int) -> Expr:
-    """Read `valid` lanes into a vector of `count`, with zeros in the rest."""
-    return nest.concatenate([nest.concatenate([read(nest.lanes(valid))], valid)], count)
+def exactly(nest: CpuNest, elements: Elements, p: Expr, k: Expr, along: str, valid: int, count: int) -> Expr:
+    """Read `valid` elements along "p" or "k" into a vector of `count`, with zeros in the rest."""
+    lanes = nest.lanes(valid)
+    value = elements(p + lanes.index, k, lanes) if along == "p" else elements(p, k + lanes.index, lanes)
+    return nest.concatenate([nest.concatenate([value], valid)], count)
 
 
 def along_k(nest: CpuNest, elements: Elements, rows: int, k: Expr, count: int, span: int) -> list[Expr]:
     """Read `count` values from k on out of each row, as vectors of `span` lanes."""
-    return [
-        exactly(nest, lambda lanes, p=p: elements(p, k + lanes.index, lanes), count, span) for p in range(rows)
-    ]  # type: ignore[misc]
+    return [exactly(nest, elements, p, k, "k", count, span) for p in range(rows)]
 
 
 def transposed(nest: CpuNest, vectors: Sequence[Expr], depth: int) -> list[list[Expr]]:
-    """Turn rows of several steps each into, for each step, vectors of several rows each. Spare rows are zero."""
+    """Turn rows of several steps into, for each step, vectors of several rows. Spare rows are zero."""
     steps = lanes_of(vectors[0]) // depth
     rows = [*vectors, *[nest.fill(0, dtype_of(vectors[0]), steps * depth)] * (-len(vectors) % steps)]
     squares = [nest.interleave(rows[first : first + steps], depth) for first in range(0, len(rows), steps)]
@@ -43,10 +43,7 @@ def along_p(
     nest: CpuNest, elements: Elements, first: Expr, valid: int, count: int, k: Expr, present: int, depth: int
 ) -> list[Expr]:
     """Read one step of `count` neighbours in p, as `depth` vectors in packed order: p by p, k fastest."""
-    rows = [
-        exactly(nest, lambda lanes, q=q: elements(first + lanes.index, k + q, lanes), valid, count)
-        for q in range(present)
-    ]  # type: ignore[misc]
+    rows = [exactly(nest, elements, first, k + q, "p", valid, count) for q in range(present)]
     return nest.interleave([*rows, *[nest.fill(0, dtype_of(rows[0]), count)] * (depth - present)], 1)
 
 
@@ -61,9 +58,7 @@ def lhs_in_rows(
         def load(part: int, row: int) -> Expr:
             present = min(span, count - part * span)
             present = 1 << (present - 1).bit_length() if slack else present
-            return exactly(
-                nest, lambda lanes: elements(row, first + part * span + lanes.index, lanes), present, span
-            )
+            return exactly(nest, elements, row, first + part * span, "k", present, span)
 
         @cache
         def pair(part: int, group: int) -> list[Expr]:

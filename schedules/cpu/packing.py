@@ -19,7 +19,7 @@ Put = Callable[[Expr, Expr, Expr, Lanes], None]  # (step, position in the step, 
 
 @dataclass(frozen=True, eq=False)
 class Panels(Pattern):
-    """stage[z, panel, run, step, (column, q)] = source[z, k, n], where K is cut into runs that are padded apart."""
+    """stage[z, panel, run, step, (column, q)] = source[z, k, n], with each run of K padded on its own."""
 
     source: Tensor
     width: int

@@ -34,7 +34,7 @@ class Staging(NamedTuple):
 
 @dataclass(frozen=True)
 class Problem:
-    """M is `lines` of `length` rows, and no tile crosses a line. K is `runs` of `depth`, each read as a whole."""
+    """M is `lines` of `length` rows, and no tile crosses a line. K is `runs` of `depth`."""
 
     cpu: Cpu
     multis: int
@@ -231,7 +231,7 @@ class Plan:
         lhs_bytes = problem.lhs_bytes / problem.lhs_reuse if self.lhs == "in_place" else unit.operand_bytes
         rhs_bytes = unit.operand_bytes if self.rhs == "packed" else problem.rhs_bytes
         lhs, lhs_block = rows * depth * lhs_bytes, block_rows * block_depth * lhs_bytes
-        width = min(self.columns, problem.columns) * rhs_bytes
+        width: float = min(self.columns, problem.columns) * rhs_bytes
         if self.rhs == "in_place" and panels > 1:  # whole lines are fetched, into few of the cache's sets
             width = (width + 48) * max(1, math.gcd(problem.columns * rhs_bytes, WAY_BYTES) // 128)
         panel = block_depth * width

@@ -120,7 +120,8 @@ def _sve(name: str, nest: CpuNest, sums: Expr, rhs: Expr, lhs: Expr, step: int |
     sums_type, rhs_type = f"<{lanes_of(sums)} x {total}>", f"<{lanes_of(rhs)} x {part}>"
     quad, wide, operand = f"<{per_quad} x {part}>", f"<vscale x 4 x {total}>", f"<vscale x {per_quad} x {part}>"
     nest.imports[
-        f"""define linkonce_odr {sums_type} @{name}{step}({sums_type} %sums, {rhs_type} %b, {quad} %a) alwaysinline {{
+        f"""define linkonce_odr {sums_type} @{name}{step}({sums_type} %sums, {rhs_type} %b, {quad} %a)
+      alwaysinline {{
       %s = call {wide} @llvm.vector.insert({wide} poison, {sums_type} %sums, i64 0)
       %y = call {operand} @llvm.vector.insert({operand} poison, {rhs_type} %b, i64 0)
       %q = call {operand} @llvm.vector.insert({operand} poison, {quad} %a, i64 0)

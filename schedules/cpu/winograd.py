@@ -1,4 +1,4 @@
-"""Winograd convolution in one kernel: a block of tiles is transformed, multiplied and transformed back in cache."""
+"""Winograd convolution in one kernel: a block of tiles stays in cache from one transform to the other."""
 
 import itertools
 import math
@@ -35,7 +35,9 @@ class Layout:
 
     def __post_init__(self) -> None:
         convolution = self.job.pattern
-        self.down, self.across = winograd.transforms(convolution, self.knobs["tile"]) or ()
+        transforms = winograd.transforms(convolution, self.knobs["tile"])
+        assert transforms
+        self.down, self.across = transforms
         self.cells = self.down.cells * self.across.cells
         self.groups, depth, self.outputs = convolution.rhs.shape
         self.channels = depth // (self.down.taps * self.across.taps)

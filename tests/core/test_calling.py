@@ -156,7 +156,7 @@ def test_a_dropped_program_is_freed():
 
 
 def test_importing_does_not_load_tvm():
-    code = "import sys, acl_tvm; acl_tvm.list_targets(); acl_tvm.Spec(3); acl_tvm.load; print('tvm' in sys.modules)"
+    code = "import sys, acl_tvm as acl; acl.list_targets(), acl.Spec(3), acl.load; print('tvm' in sys.modules)"
     assert (
         subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout
         == "False\n"
