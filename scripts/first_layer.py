@@ -18,8 +18,9 @@ MINILM = "sentence-transformers/all-MiniLM-L6-v2"
 
 
 def random_layer() -> tuple[Array, Array, Array]:
-    normal = partial(np.random.default_rng(0).standard_normal, dtype=np.float32)
-    return normal((ROWS, FEATURES)), normal((FEATURES, HIDDEN)) / 20, normal(HIDDEN)
+    generator, shapes = np.random.default_rng(0), [(ROWS, FEATURES), (FEATURES, HIDDEN), (HIDDEN,)]
+    x, w, bias = (generator.standard_normal(shape, "float32") for shape in shapes)
+    return x, w / 20, bias
 
 
 def minilm_layer() -> tuple[Array, Array, Array]:

@@ -19,7 +19,7 @@ def examples(page):
     return code
 
 
-@pytest.mark.parametrize("page", filter(examples, PAGES), ids=lambda page: page.name)
+@pytest.mark.parametrize("page", list(filter(examples, PAGES)), ids=lambda page: page.name)
 def test_examples_run(page, tmp_path):
     # In a process of its own, because an example may register a schedule.
     script = tmp_path / f"{page.stem}_md.py"

@@ -98,6 +98,6 @@ def parse(argv: Sequence[str]) -> argparse.Namespace:
 
 
 class _Version(argparse.Action):
-    def __call__(self, parser: argparse.ArgumentParser, *_: Any) -> None:  # type: ignore[override]
+    def __call__(self, parser: argparse.ArgumentParser, *_: Any) -> None:
         print(f"acl-tvm {metadata.version('acl_tvm')}")
         parser.exit()

@@ -118,12 +118,9 @@ class _Operands:
         if not (found := _OPERAND.fullmatch(word)):
             raise Error(f"{word!r} is not NAME=VALUE, nor an operand such as 128x384, const:64:int32 or x.npy")
         values = _load(found["file"]) if found["file"] else None
-        layout = (
-            (_shape(found["shape"]), found["dtype"] or "float32")
-            if values is None
-            else (values.shape, values.dtype)
-        )
-        spec = Spec(*layout, found["scale"], int(found["zero_point"] or 0))
+        shape = _shape(found["shape"]) if values is None else values.shape
+        dtype = (found["dtype"] or "float32") if values is None else values.dtype
+        spec = Spec(shape, dtype, found["scale"], int(found["zero_point"] or 0))
         values = (
             random_array(spec, self.random) if values is None else np.asarray(values, spec.dtype, order="C")
         )
@@ -139,7 +136,7 @@ def _function(word: str) -> Callable[..., Any]:
     if name not in known:
         near = difflib.get_close_matches(name, known, cutoff=0.5) or ["gemm", "conv2d"]
         raise Error(f"{word!r} is not a .onnx or .tflite file, nor a function such as {', '.join(near)}")
-    return known[name]  # type: ignore[no-any-return]
+    return known[name]
 
 
 def _model(words: Sequence[str], options: Namespace, operands: _Operands) -> Case:

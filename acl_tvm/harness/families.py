@@ -170,7 +170,7 @@ def _fft(o: Operands, m: int, n: int) -> Case:
 
 
 def _roi_pool(o: Operands, m: int, n: int) -> Case:
-    regions = np.float32([[0, number % 4, number % 3, 4 + number % 5, 8] for number in range(m)])
+    regions = np.array([[0, number % 4, number % 3, 4 + number % 5, 8] for number in range(m)], "float32")
     return o.case(acl.roi_pool, o.input(1, 9, 9, n), regions, 2)
 
 

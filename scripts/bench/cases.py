@@ -29,10 +29,10 @@ class Case(NamedTuple):
         )
 
 
-def draw(*shape: int, dtype: str = "float32", seed: int = 0, **quantization: Any) -> Any:
-    """Return random values; int8 ones stand for about [-1, 1] unless a scale is given."""
+def draw(*shape: int, dtype: str = "float32", seed: int = 0) -> Any:
+    """Return random values; int8 ones stand for about [-1, 1]."""
     values = random_array(Spec(shape, dtype), np.random.default_rng([seed, *shape]))
-    return Quantized(values, **{"scale": 1 / 128} | quantization) if dtype == "int8" else values
+    return Quantized(values, 1 / 128) if dtype == "int8" else values
 
 
 def values_of(data: Data) -> Array:

@@ -20,7 +20,8 @@ def run(options: Options) -> Iterator[Row]:
     large = LARGE + options.drawn(
         "large", lambda r: (r.randint(256, 420), r.randint(256, 420), r.randint(256, 420))
     )
-    ragged = RAGGED + options.drawn(
+    ragged: list[tuple[int, ...]] = [*RAGGED]
+    ragged += options.drawn(
         "ragged", lambda r: (r.randrange(17, 130, 2), r.randrange(17, 130, 2), r.randint(9, 200))
     )
     ragged += options.drawn(

@@ -50,7 +50,7 @@ def _race(group: str, name: str, files: Sequence[Path], threads: int) -> Row:
     ours = partial(acl.build(network, *map(spec_of, inputs), threads=threads), *inputs)
     peers = [(_onnx_runtime if file.suffix == ".onnx" else _litert)(file, inputs, threads) for file in files]
     seconds, *theirs = clock.race(ours, *peers, threads=threads)
-    winner = "ONNX Runtime" if files[np.argmin(theirs)].suffix == ".onnx" else "LiteRT"
+    winner = "ONNX Runtime" if files[theirs.index(min(theirs))].suffix == ".onnx" else "LiteRT"
     problem = difference(ours(), peers[0]())
     return Row(
         group,
