@@ -71,7 +71,7 @@ class TfliteWriter:
     def node(self, kind: str, inputs: Sequence[Any], result: Any, table: str = "", **options: Any) -> Any:
         """Add an operator with one result Spec or a list of them. `table` names its options, as in "Conv2D"."""
         builtin = getattr(schema.BuiltinOperator, kind, schema.BuiltinOperator.CUSTOM)
-        code = schema.OperatorCodeT(min(builtin, 127), builtinCode=builtin)
+        code = schema.OperatorCodeT(min(builtin, 127), version=1 + (kind == "BROADCAST_TO"), builtinCode=builtin)
         operands = [-1 if x is None else x if isinstance(x, int) else self._constant(x) for x in inputs]
         specs = result if isinstance(result, list) else [result]
         outputs = [self.tensor(spec, f"{kind.lower()}{len(self.graph.operators)}") for spec in specs]

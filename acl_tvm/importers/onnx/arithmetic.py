@@ -145,11 +145,27 @@ def reduction(x: Any, axes: Any = None, *, keepdims: int = 1, noop_with_empty_ax
         )
     if name:
         return operations.reduce(name, x, axes, keepdims)
-    peak = operations.reduce("max", x, axes, True)
+    wide = cast(x, np.dtype("float32"))
+    peak = operations.reduce("max", wide, axes, True)
     peak = apply("select", is_infinite(peak), 0.0, peak)
-    total = operations.reduce("sum", apply("exp", apply("subtract", x, peak)), axes, True)
+    total = operations.reduce("sum", apply("exp", apply("subtract", wide, peak)), axes, True)
     result = cast(apply("add", apply("log", total), peak), x.dtype)
     return result if keepdims else operations.squeeze(result, axes)
+
+
+@converts("CumSum")
+def running_sum(x: Any, axis: Any, *, exclusive: int = 0, reverse: int = 0) -> Any:
+    """Each pass doubles the number of elements in every sum."""
+    axis = range(x.ndim)[number("axis", axis)]
+
+    def delayed(x: Any, by: int) -> Any:
+        widths = [((0, by) if reverse else (by, 0)) if at == axis else (0, 0) for at in range(x.ndim)]
+        return operations.cut(operations.pad(x, widths), {axis: slice(by, None) if reverse else slice(-by)})
+
+    total = delayed(x, 1) if exclusive else x
+    for power in range((x.shape[axis] - 1).bit_length()):
+        total = apply("add", total, delayed(total, 2**power))
+    return total
 
 
 @converts("ArgMax", "ArgMin")

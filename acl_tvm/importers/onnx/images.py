@@ -1,7 +1,7 @@
 """ONNX's resizing and regions of interest."""
 
 import math
-from typing import Any
+from typing import Any, NoReturn
 
 import numpy as np
 
@@ -57,6 +57,8 @@ def _resize(
     elif policy := POLICIES[keep_aspect_ratio_policy]:
         scales = [policy(np.divide(sizes, extents))] * len(axes)
         sizes = [int(scale * extent + 0.5) for scale, extent in zip(scales, extents, strict=True)]
+    if coordinate_transformation_mode == "align_corners":  # the corners are those of the whole-numbered size
+        scales = None
     size = dict(enumerate(x.shape)) | dict(zip(axes, sizes, strict=True))
     scale = dict.fromkeys(size, 1.0) | dict(zip(axes, scales or (), strict=False))
     changed = [axis for axis in size if size[axis] != x.shape[axis] or scale[axis] != 1]
@@ -113,6 +115,13 @@ def roi_align(
     options = {"spatial_scale": spatial_scale, "sampling_ratio": sampling_ratio, "aligned": aligned}
     size = output_height, output_width
     return Value(acl.roi_align(arranged(real(x), NHWC), arranged(regions), size, **options), NHWC)
+
+
+@converts("NonMaxSuppression")
+def suppress(*_operands: Any, **_options: Any) -> NoReturn:
+    raise acl.Error(
+        "its result's shape depends on the data; end the model before it, and call acl.non_max_suppression"
+    )
 
 
 @converts("MaxRoiPool")

@@ -30,12 +30,12 @@ class OnnxNetwork(Network):
             model = onnx.load_model_from_string(content)
         except (DecodeError, UnicodeError):
             model = onnx.ModelProto()
-        versions = {entry.domain.replace("ai.onnx", ""): entry.version for entry in model.opset_import}
+        versions = {entry.domain or "ai.onnx": entry.version for entry in model.opset_import}
         if not model.HasField("graph") or not versions:
             if content.startswith(b"\x08"):  # the tag of ir_version, which comes first
                 raise Error(f"{self.path} is truncated or damaged; copy or download it again")
             raise Error(f"{self.path} is not an ONNX model: it starts with {content[:12]!r}")
-        self._opset = versions.get("", 1)
+        self._opset = versions.get("ai.onnx", 1)
         try:
             self._parse(inliner.inline_local_functions(model) if model.functions else model)
         except MALFORMED as error:

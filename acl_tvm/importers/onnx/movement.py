@@ -12,6 +12,7 @@ from acl_tvm.importers import operations, values
 from acl_tvm.importers.nodes import Node, refuse
 from acl_tvm.importers.onnx.table import TABLE, converts
 from acl_tvm.importers.values import Value, arranged, channels_last, number, numbers, real, reshape
+from acl_tvm.spec import FLOATS
 
 SCATTERS = {"none": "update", "add": "add", "mean": "add", "mul": "multiply", "min": "min", "max": "max"}
 
@@ -124,7 +125,7 @@ def _scattered(function: Any, x: Any, indices: Any, updates: Any, reduction: str
     if reduction != "mean":
         return total
     counts = scatter(np.ones(x.shape, x.dtype), indices, np.ones(updates.shape, x.dtype), *axis)
-    return operations.divide(total, Value(counts))
+    return operations.apply("divide" if x.dtype.name in FLOATS else "floor_divide", total, Value(counts))
 
 
 @converts("ScatterND")

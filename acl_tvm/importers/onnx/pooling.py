@@ -79,11 +79,9 @@ def _with_indices(function: Any, x: Any, storage_order: int) -> list[Value]:
 
 @converts("MaxUnpool")
 def unpool(x: Any, indices: Any, output_shape: Any = None, **options: Any) -> Any:
-    """The indices count through the whole tensor, as it is without `output_shape`."""
+    """The indices count through the whole result, so it is unpooled as one row."""
     sweep = window(x.shape[2:], **options)
     extents = layers.spread(x.shape[2:], options["kernel_shape"], sweep) - np.sum(sweep["padding"], axis=1)
-    shape, row = (*x.shape[:2], *extents.tolist()), (1, 1, 1, -1)
-    flat = (arranged(reshape(each, row)) for each in (x, indices))
-    result = reshape(Value(acl.max_unpool2d(*flat, (1, math.prod(shape)), layout="NCHW")), shape)
-    wanted = numbers("output_shape", output_shape, shape)
-    return operations.pad(result, [(0, want - have) for want, have in zip(wanted, shape, strict=True)])
+    shape = numbers("output_shape", output_shape, (*x.shape[:2], *extents.tolist()))
+    rows = (arranged(reshape(each, (1, 1, 1, -1))) for each in (x, indices))
+    return reshape(Value(acl.max_unpool2d(*rows, (1, math.prod(shape)), layout="NCHW")), shape)

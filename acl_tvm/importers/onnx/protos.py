@@ -11,7 +11,7 @@ from acl_tvm.importers.nodes import Key, Node, needed
 
 def read_nodes(protos: Iterable[onnx.NodeProto], outputs: Sequence[Key], opset: int) -> list[Node]:
     def read(proto: onnx.NodeProto) -> Node:
-        kind = proto.op_type if proto.domain in ("", "ai.onnx") else f"{proto.domain}.{proto.op_type}"
+        kind = ("" if proto.domain in ("", "ai.onnx") else f"{proto.domain}.") + str(proto.op_type)
         attributes = {each.name: _attribute(helper.get_attribute_value(each)) for each in proto.attribute}
         inputs = [name or None for name in (*proto.input, *_captured(proto))]
         name = proto.name or next(iter(proto.output), kind)

@@ -31,8 +31,6 @@ TABLE["POW"] = operations.power
 TABLE["ADD_N"] = lambda *xs: reduce(operations.add, xs)
 TABLE["CAST"] = TABLE["DEQUANTIZE"] = real  # the caller converts each result to its declared type
 TABLE["ELU"] = lambda x: apply("activation", x, kind="elu")
-TABLE["HARD_SWISH"] = lambda x: apply("activation", x, kind="hard_swish")
-TABLE["LEAKY_RELU"] = lambda x, *, alpha=0.0: apply("activation", x, kind="leaky_relu", a=alpha)
 TABLE["GELU"] = lambda x, *, approximate=False: apply(
     "activation", x, kind="gelu_tanh" if approximate else "gelu"
 )
@@ -82,6 +80,17 @@ def add(a: Any, b: Any, *, node: Node) -> Value:
 @converts("MUL")
 def multiply(a: Any, b: Any) -> Value:
     return integers.exact(operations.multiply(a, b), integers.multiply, a, b)
+
+
+@converts("HARD_SWISH")
+def hard_swish(x: Any) -> Value:
+    return integers.exact(apply("activation", x, kind="hard_swish"), integers.hard_swish, x)
+
+
+@converts("LEAKY_RELU")
+def leaky_relu(x: Any, *, alpha: float = 0) -> Value:
+    result = apply("activation", x, kind="leaky_relu", a=alpha)
+    return integers.exact(result, integers.leaky_relu, x, alpha=alpha) if alpha >= 0 else result
 
 
 @converts("QUANTIZE", *CLAMPS)

@@ -114,3 +114,34 @@ def average(spec: Spec, steps: Steps, x: Any, **window: Any) -> "Tensor":
 
 def rescale(spec: Spec, steps: Steps, x: Any) -> "Tensor":
     return scaled(_centred(x), *fixed_point(x.spec.scale / np.float64(spec.scale)), spec, steps)
+
+
+def leaky_relu(spec: Spec, steps: Steps, x: Any, alpha: float) -> "Tensor":
+    ratios = np.float32(x.spec.scale) * np.float32([1, alpha]) / np.float32(spec.scale)
+    sides = (scaled(_centred(x), *fixed_point(float(ratio)), spec, steps) for ratio in ratios)
+    return acl.select(acl.greater_equal(_centred(x), 0), *sides)  # type: ignore[no-any-return]
+
+
+def hard_swish(spec: Spec, steps: Steps, x: Any) -> "Tensor":
+    """A table of the reference's arithmetic in 16 bits."""
+    from acl_tvm.graph.tensor import compute, constant
+
+    def times(values: Array, real: np.float32) -> tuple[Array, int]:
+        """Multiply by a number's fraction, and return the right shift that is still owed."""
+        q, shift = (each.item() for each in fixed_point(float(real)))
+        values = narrow(values << max(-shift - 1, 0))
+        return (values * min((q + 2**15) >> 16, 2**15 - 1) + 2**14) >> 15, shift
+
+    def narrow(values: Array) -> Array:
+        return values.clip(-(2**15), 2**15 - 1)
+
+    def shifted(values: Array, shift: int) -> Any:
+        return narrow(values << 1) if shift < 0 else round_away(values / 2**shift).astype("int64")
+
+    fine = (np.arange(256).astype(x.dtype).astype("int64") - x.spec.zero_point) << 7
+    step = np.float32(x.spec.scale / 2**7)
+    gate = (shifted(*times(fine, step / np.float32(3 / 2**15))) + 2**15) >> 1
+    linear, shift = times(fine, step / np.float32(spec.scale))
+    results = shifted(np.trunc(gate * linear / 2**15).astype("int64"), shift) + spec.zero_point
+    table = constant(results.clip(*steps).astype(spec.dtype))
+    return compute(spec.reshaped(x.shape), lambda *at: table(x(*at).astype("uint8").astype("int32")))

@@ -1,0 +1,56 @@
+"""Compare an imported model with its own runtime."""
+
+import numpy as np
+
+import acl_tvm as acl
+from acl_tvm.graph.tracing import trace
+from acl_tvm.harness.reference import expect
+from bench import tools
+from bench.model_files import reference
+
+
+def read(path):
+    return (acl.from_onnx if path.suffix == ".onnx" else acl.from_tflite)(path)
+
+
+def graph_of(network, *inputs):
+    return trace(network, [acl.Spec(x.shape, x.dtype) for x in inputs], {})
+
+
+def interpreted(network, *inputs):
+    """Evaluate the TE definitions that a model became. It is many times quicker than compiling them."""
+    return [each.values for each in expect(graph_of(network, *inputs), inputs)]
+
+
+def plain(results):
+    return [getattr(x, "values", x) for x in (results if isinstance(results, tuple | list) else [results])]
+
+
+def assert_close(results, expected, steps=0, step=None):
+    """Floats agree to 1e-4 of the largest value; integers, and floats on a grid of `step`, to some steps."""
+    for ours, theirs in zip(plain(results), expected, strict=True):
+        assert (ours.shape, ours.dtype) == (theirs.shape, theirs.dtype)
+        tolerance = 1e-4 * np.abs(theirs).max(initial=0) if theirs.dtype.kind == "f" else steps
+        tolerance = tolerance if step is None else (steps + 0.01) * step
+        np.testing.assert_allclose(ours.astype("float64"), theirs.astype("float64"), rtol=0, atol=tolerance)
+
+
+def assert_agrees(path, *inputs, compiled=False, **tolerance):
+    network = read(path)
+    results = network(*inputs) if compiled else interpreted(network, *inputs)
+    assert_close(results, reference(path, *inputs), **tolerance)
+
+
+def through_export(program, inputs, folder):
+    """Run an AArch64 program's static library from C."""
+    arrays = [*inputs, *(np.zeros(spec.shape, spec.dtype) for spec in program.outputs)]
+    files = [folder / f"{index}.bin" for index in range(len(arrays))]
+    for array, file in zip(arrays, files, strict=True):
+        array.tofile(file)
+    program.export(folder / "export")
+    tensors = ",".join(f"t[{index}]" for index in range(len(arrays)))
+    sources = [tools.NATIVE / "call_export.c", "export/libmodel.a", "-Iexport", f"-DTENSORS={tensors}"]
+    tools.run("aarch64-linux-gnu-gcc", "-static", "-pthread", *sources, "-o", "call", cwd=folder)
+    tools.run("qemu-aarch64", "-cpu", program.lowered.target.cpu.qemu_cpu, "./call", *files, cwd=folder)
+    results = zip(arrays, files, strict=True)
+    return [np.fromfile(file, array.dtype).reshape(array.shape) for array, file in results][len(inputs) :]
