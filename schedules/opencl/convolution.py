@@ -3,8 +3,10 @@
 from acl_tvm.schedules.opencl import tables
 from acl_tvm.schedules.opencl.gemm import GROUPS, PACKING, TILES, Planned, SplitK, Texture, rhs_layout, tiling
 from acl_tvm.schedules.opencl.plan import Plan
+from acl_tvm.schedules.opencl.units import dot_extension
 from acl_tvm.schedules.registry import Declined, Job, Knobs, Request, register
 
+SPLITS = {"split": (1, 4, 8, 16, 32), "gx": (8, 4, 16, 32), "gy": (16, 1, 4)}
 WIDEST_WINDOW = 11  # a row of the window is unrolled
 
 
@@ -13,7 +15,7 @@ class Im2col(Planned):
     """A tile's rows are any output pixels. It takes the knobs that the tables give a product of its shape."""
 
     name, family = "im2col", "convolution"
-    tried = TILES | GROUPS | PACKING | {"split": (1, 4, 16), "mmul": (False, True)}
+    tried = TILES | GROUPS | PACKING | {**SPLITS, "mmul": (False, True)}
     estimated = SplitK.estimated
 
     def plan(self, job: Job, knobs: Knobs) -> Plan:
@@ -23,10 +25,17 @@ class Im2col(Planned):
     def tabled(self, job: Job) -> Knobs:
         kind = tables.lookup(job, "schedule")
         if kind in (None, "split_k"):
-            return {"gx": 8, "h0": 8, "transpose": job.anchor.dtype == "int32"}
+            rule = tables.lookup(job, "split_k") or ""
+            return {**Request.parse(f":{rule}").knobs, "transpose": dot_extension(job) is not None}
         mmul = "mmul" in str(kind)
         rule = tables.lookup(job, "reshaped_only_rhs" + "_mmul" * mmul) or ""
-        return {**Request.parse(f":{rule}").knobs, "split": 1, "mmul": mmul}
+        return {
+            "gx": 8 if mmul else 32,
+            "gy": 8 if mmul else 4,
+            **Request.parse(f":{rule}").knobs,
+            "split": 1,
+            "mmul": mmul,
+        }
 
     def preferred(self, job: Job) -> bool:
         return tables.lookup(job, "schedule") != "texture"
@@ -37,7 +46,7 @@ class Direct(Im2col):
     """A tile's rows are neighbours in one line of the output, so their windows share most of their cells."""
 
     name = "direct"
-    tried = TILES | GROUPS | PACKING | {"split": (1, 4, 16)}
+    tried = TILES | GROUPS | PACKING | SPLITS
 
     def plan(self, job: Job, knobs: Knobs) -> Plan:
         return tiling(knobs, rhs=rhs_layout(knobs), split=knobs["split"], sliding=True)

@@ -24,9 +24,9 @@ ACCEPTED: Mapping[str, Sequence[Any]] = {
     "m0": range(1, 9),
     "split": POWERS[:7],
 }
-TILES = {"m0": (4, 1, 2, 8), "n0": (4, 1, 2, 8), "k0": (4, 8, 16)}
+TILES = {"m0": (4, 1, 2, 8), "n0": (4, 2, 1, 8), "k0": (4, 8, 16)}
 GROUPS = {"gx": (32, 4, 8, 16), "gy": (4, 1, 16)}
-PACKING = {"h0": (16, 2, 0), "interleave": (True,), "transpose": FLAG, "image": FLAG}
+PACKING = {"h0": (32, 2, 0), "interleave": (True,), "transpose": FLAG, "image": FLAG}
 SECOND_CHOICE = 1e7  # what makes a GPU's tables overrule the estimates
 
 
@@ -37,7 +37,7 @@ class Planned(Schedule):
     tried: ClassVar[
         Mapping[str, Sequence[Any]]
     ]  # the values of each knob that are worth tuning, usual one first
-    estimated: Sequence[str] = ("m0", "n0", "k0")  # the knobs that the estimate can rank
+    estimated: ClassVar = {"m0": 4, "n0": 2, "k0": 3, "gx": 4}  # how many of them the estimate chooses among
 
     @abstractmethod
     def plan(self, job: Job, knobs: Knobs) -> Plan: ...
@@ -66,7 +66,7 @@ class Planned(Schedule):
         yield from (knobs for knobs in _combinations(values) if knobs["m0"] * knobs["n0"] * knobs["k0"] <= 256)
 
     def shortlist(self, job: Job, fixed: Knobs) -> Iterable[Knobs]:
-        values = {knob: tried if knob in self.estimated else tried[:1] for knob, tried in self.tried.items()}
+        values = {knob: tried[: self.estimated.get(knob, 1)] for knob, tried in self.tried.items()}
         for knob, value in {**self.tabled(job), **fixed}.items():
             if knob not in values:
                 raise Declined(f"it has no knob {knob!r}, only {', '.join(values)}")
@@ -150,8 +150,8 @@ class ReshapedOnlyRhsMmul(Planned):
 class SplitK(Planned):
     """For products with too few tiles to fill the device: `split` work-items share each tile's sums."""
 
-    name, tried = "split_k", TILES | {"split": (8, 2, 4, 16, 32, 64), "gx": (8, 2, 4, 16, 32), "gy": (1, 2, 4)}
-    estimated = ("m0", "n0", "k0", "split")
+    name, tried = "split_k", TILES | {"split": (8, 2, 4, 16, 32, 64), "gx": (8, 4, 16, 2, 32), "gy": (16, 1, 2)}
+    estimated: ClassVar = {"m0": 4, "n0": 2, "k0": 2, "split": 6, "gx": 3, "gy": 2}
 
     def plan(self, job: Job, knobs: Knobs) -> Plan:
         layout = Layout(knobs["gx"], True, job.anchor.dtype == "int32") if job.pattern.rhs.constant else None

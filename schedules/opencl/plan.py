@@ -13,6 +13,7 @@ from acl_tvm.schedules.opencl.units import dot_extension
 from acl_tvm.schedules.registry import Job
 
 TEAM = 4  # arm_matrix_multiply works on 4x4 work-items
+WARP, LINE_BYTES = 32, 128
 LOCAL_BYTES = 16384  # half of what OpenCL promises
 
 
@@ -76,23 +77,53 @@ class Plan:
 def estimate(job: Job, plan: Plan) -> float:
     """Estimate the cycles of a fitted plan, with those of any packing at run time."""
     product, sizes = job.pattern, sizes_of(job, plan.sliding)
-    (across, down), size = plan.tiles(sizes), np.dtype(product.rhs.dtype).itemsize
-    m0, n0, k0 = plan.m0, plan.n0, plan.k0
-
-    def loads(vectors: float, lanes: int) -> float:
-        return vectors * math.ceil(lanes * size / 16)
-
+    m0, n0, k0, size = plan.m0, plan.n0, plan.k0, np.dtype(product.rhs.dtype).itemsize
     rows = (m0 - 1) * min(product.across.stride / product.across.size, 1) + 1 if plan.sliding else m0
-    reads = loads(rows, k0) + (loads(n0, k0) if plan.rhs and plan.rhs.k_fastest else loads(k0, n0))
-    products = m0 * n0 * (-(-k0 // 4) if dot_extension(job) else k0)
-    steps = sizes.runs * math.ceil(sizes.length / (k0 * plan.split * (TEAM if plan.mmul else 1)))
-    ending = m0 * (machine.LOAD + n0 * len(job.group.members))
-    if plan.split > 1:
-        ending = ending / plan.split + machine.BARRIER + (m0 + plan.split) * machine.LOAD
-    instructions = steps * (products + reads * machine.LOAD + machine.LOOP) + ending
-    cycles = machine.cycles(job, sizes.multis * across * down * plan.split, instructions, steps + 1)
+    vectors, lanes = (n0, k0) if plan.rhs and plan.rhs.k_fastest else (k0, n0)
+    step = Step(
+        count=sizes.runs * math.ceil(sizes.length / (k0 * plan.split * (TEAM if plan.mmul else 1))),
+        products=m0 * n0 * (-(-k0 // 4) if dot_extension(job) else k0),
+        lhs_loads=rows * math.ceil(k0 * size / 16),
+        rhs_loads=vectors * math.ceil(lanes * size / 16),
+    )
+    cycles = (_on_desktop if machine.gpu_of(job).family == "generic" else _on_mobile)(job, plan, sizes, step)
     copied = [product.rhs] * bool(plan.rhs) + [product.lhs] * bool(plan.lhs or plan.texture)
     return cycles + sum(machine.copy_cycles(job, tensor.size) for tensor in copied if not tensor.constant)
+
+
+class Step(NamedTuple):
+    """A work-item's steps along K, and the instructions in each."""
+
+    count: int
+    products: int
+    lhs_loads: float
+    rhs_loads: float
+
+
+def _on_mobile(job: Job, plan: Plan, sizes: Sizes, step: Step) -> float:
+    ending = plan.m0 * (machine.LOAD + plan.n0 * len(job.group.members)) / plan.split
+    ending += (plan.split > 1) * (machine.BARRIER + (plan.m0 + plan.split) * machine.LOAD)
+    each = step.products + (step.lhs_loads + step.rhs_loads) * machine.LOAD + machine.LOOP
+    items = sizes.multis * math.prod(plan.tiles(sizes)) * plan.split
+    return machine.cycles(job, items, step.count * each + ending, step.count + 1)
+
+
+def _on_desktop(job: Job, plan: Plan, sizes: Sizes, step: Step) -> float:
+    """Warps share cache lines, and a unit takes whole work-groups. The weights are fitted to an NVIDIA H100."""
+    (across, down), size = plan.tiles(sizes), np.dtype(job.pattern.rhs.dtype).itemsize
+    launched = sizes.multis * -(-across // plan.gx) * -(-down // plan.gy)
+    groups = -(-launched // machine.gpu_of(job).compute_units)
+    warps = groups * -(-plan.gx * plan.gy * plan.split // WARP)
+    wide = min(plan.gx, WARP)
+    deep = min(plan.split, WARP // wide)
+    lhs_loads = step.lhs_loads * (plan.k0 if sizes.length % 4 else 1) ** 0.5
+    lines = lhs_loads * (WARP // (wide * deep)) * math.ceil(deep * plan.k0 * size / LINE_BYTES)
+    lines += step.rhs_loads * deep * math.ceil(wide * plan.n0 * size / LINE_BYTES)
+    waiting = step.count * (64 + 44 * (lhs_loads + step.rhs_loads))
+    working = warps * (
+        step.count * (0.25 * step.products + 0.5 * lines) + 3.6 * plan.m0 * plan.n0 * (plan.split > 1)
+    )
+    return machine.LAUNCH + waiting + working + 86 * groups
 
 
 def _power_of_two(least: int) -> int:
