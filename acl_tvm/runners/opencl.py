@@ -1,12 +1,9 @@
 """Runs OpenCL programs on this machine's device, through pyopencl."""
 
 import threading
-import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import TYPE_CHECKING
-
-import numpy as np
 
 from acl_tvm.errors import Error
 from acl_tvm.lowered import GpuKernel, Lowered
@@ -57,23 +54,11 @@ class OpenClRunner(Runner):
 
     def time(self, inputs: Sequence[Array], calls: int, samples: int) -> list[float]:
         with self._opened() as session:
-            session.run(inputs, ())
-            seconds = []
-            for _ in range(samples):
-                start = time.perf_counter()
-                for _ in range(calls):
-                    session.launch_all()
-                session.queue.finish()
-                seconds.append((time.perf_counter() - start) / calls)
-            return seconds
+            return session.time(inputs, calls, samples)
 
     def time_launches(self, inputs: Sequence[Array], samples: int) -> list[float]:
         with self._opened() as session:
-            session.run(inputs, ())
-            rounds = [session.launch_all() for _ in range(samples)]
-            session.queue.finish()
-            spans = [[event.profile.end - event.profile.start for event in events] for events in rounds]
-            return list((np.median(spans, axis=0) / 1e9).tolist())
+            return session.time_launches(inputs, samples)
 
     @contextmanager
     def _opened(self) -> Iterator["Session"]:

@@ -37,8 +37,11 @@ class Device:
         built = {prelude: self.program(prelude + "".join(batch.values())) for prelude, batch in batches.items()}
         return {name: built[prelude] for prelude, batch in batches.items() for name in batch}
 
-    def queue(self) -> Any:
-        return cl.CommandQueue(self.context, properties=cl.command_queue_properties.PROFILING_ENABLE)
+    def queue(self, profiling: bool = False) -> Any:
+        """Return a new queue. Profiling makes each launch dearer."""
+        return cl.CommandQueue(
+            self.context, properties=cl.command_queue_properties.PROFILING_ENABLE * profiling
+        )
 
     def holds(self, image: Image) -> bool:
         return image.width <= self.gpu.max_image[0] and image.height <= self.gpu.max_image[1]

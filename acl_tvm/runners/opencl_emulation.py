@@ -26,9 +26,13 @@ def emulate(code: str, missing: Collection[str], items: int) -> str:
     code = re.sub(rf"#pragma OPENCL EXTENSION ({'|'.join(sorted(missing))}) : enable\n", "", code)
     if MATRIX_MULTIPLY in missing:
         code = re.sub(r"(__kernel [^{]*\{)", rf"\1\n  __local uint2 mmul_operands[{items}];", code)
-        code = code.replace('_Pragma("unroll")', '_Pragma("nounroll")')  # each barrier is slow to compile
+        code = re.sub(r"#pragma unroll \d+", "#pragma nounroll", code)  # each barrier is slow to compile
     switches = "".join(f"#define EMULATE_{extension}\n" for extension in sorted(missing))
     return switches + (resources.files(__package__) / "opencl_emulation.cl").read_text() + code
+
+
+def in_any_groups(code: str) -> str:
+    return re.sub(r"__attribute__\(\(reqd_work_group_size.*", "", code)
 
 
 def images_as_buffers(code: str, images: Mapping[int, Image]) -> str:

@@ -9,14 +9,20 @@ import numpy as np
 from acl_tvm.errors import Error
 from acl_tvm.lowered import Lowered
 from acl_tvm.runners import process
-from acl_tvm.runners.opencl import OpenClRunner
 from acl_tvm.spec import Array
+
+
+def exchange(
+    lowered: Lowered, inputs: Sequence[Array], checker: Sequence[str], seconds: int
+) -> process.Finished:
+    """Run once, with guards or else under a `checker` command. The output is the pickled results."""
+    request = memoryview(pickle.dumps((lowered, list(inputs), bool(checker))))
+    return process.exchange([*checker, sys.executable, "-m", __name__], [request], seconds)
 
 
 def run(lowered: Lowered, inputs: Sequence[Array]) -> list[Array]:
     """Return the outputs of a guarded run."""
-    request = memoryview(pickle.dumps((lowered, list(inputs))))
-    finished = process.exchange([sys.executable, "-m", __name__], [request], process.timeout())
+    finished = exchange(lowered, inputs, (), process.timeout())
     if finished.status != 0:
         event = "hung" if finished.status is None else f"ended with status {finished.status}"
         raise Error(f"the OpenCL program {event}: {finished.errors[-200:]}")
@@ -24,9 +30,12 @@ def run(lowered: Lowered, inputs: Sequence[Array]) -> list[Array]:
 
 
 def _serve() -> None:
-    lowered, inputs = pickle.load(sys.stdin.buffer)
+    from acl_tvm.runners.opencl_device import open_device
+    from acl_tvm.runners.opencl_session import GuardedSession, SeparateSession
+
+    lowered, inputs, checked = pickle.load(sys.stdin.buffer)
     outputs = [np.empty(spec.shape, spec.dtype) for spec in lowered.outputs]
-    OpenClRunner(lowered, guard=True).run(inputs, outputs)
+    (SeparateSession if checked else GuardedSession)(lowered, open_device()).run(inputs, outputs)
     pickle.dump(outputs, sys.stdout.buffer)
 
 

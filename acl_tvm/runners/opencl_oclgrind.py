@@ -2,15 +2,12 @@
 
 import pickle
 import shutil
-import sys
 from collections.abc import Sequence
 from typing import NoReturn
 
-import numpy as np
-
 from acl_tvm.errors import Error
 from acl_tvm.lowered import Lowered
-from acl_tvm.runners import process
+from acl_tvm.runners import opencl_isolated, process
 from acl_tvm.runners.base import Runner
 from acl_tvm.spec import Array
 
@@ -29,10 +26,8 @@ class OclgrindRunner(Runner):
     def run(self, inputs: Sequence[Array], outputs: Sequence[Array]) -> None:
         if not shutil.which("oclgrind"):
             raise Error("device='oclgrind' needs Oclgrind (on Debian and Ubuntu: apt install oclgrind)")
-        checker = ["oclgrind", "--data-races", "--max-errors", "1"]
-        command = ["env", "-u", "ACL_TVM_OPENCL_DEVICE", *checker, sys.executable, "-m", __name__]
-        request = memoryview(pickle.dumps((self.lowered, list(inputs))))
-        finished = process.exchange(command, [request], SLOWDOWN * process.timeout())
+        checker = ["env", "-u", "ACL_TVM_OPENCL_DEVICE", "oclgrind", "--data-races", "--max-errors", "1"]
+        finished = opencl_isolated.exchange(self.lowered, inputs, checker, SLOWDOWN * process.timeout())
         if finished.status != 0 or finished.errors:
             raise Error(
                 f"Oclgrind reports:\n{finished.errors or 'nothing before the time-out (ACL_TVM_TIMEOUT)'}"
@@ -44,19 +39,3 @@ class OclgrindRunner(Runner):
         raise Error("device='oclgrind' checks kernels and cannot time them; leave device out")
 
     time_launches = time
-
-
-def _serve() -> None:
-    from acl_tvm.runners.opencl_device import open_device
-    from acl_tvm.runners.opencl_session import SeparateSession
-
-    lowered, inputs = pickle.load(sys.stdin.buffer)
-    outputs = [np.empty(spec.shape, spec.dtype) for spec in lowered.outputs]
-    session = SeparateSession(lowered, open_device())
-    session.poison()
-    session.run(inputs, outputs)
-    pickle.dump(outputs, sys.stdout.buffer)
-
-
-if __name__ == "__main__":
-    _serve()

@@ -1,7 +1,8 @@
 """A lowered program on the OpenCL device, with its buffers made and its arguments set."""
 
 import math
-from collections.abc import Sequence
+import time
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -10,14 +11,14 @@ import pyopencl as cl
 from acl_tvm.errors import Error
 from acl_tvm.lowered import Argument, GpuKernel, Image, Launch, Lowered
 from acl_tvm.runners.opencl_device import Device
-from acl_tvm.runners.opencl_emulation import emulate, images_as_buffers
+from acl_tvm.runners.opencl_emulation import emulate, images_as_buffers, in_any_groups
 from acl_tvm.spec import Array
 
 POISON = np.uint8(0xFF)
 MARGIN = 4096  # on each side of a guarded buffer; a multiple of any device's alignment
 
 
-class _Step(NamedTuple):
+class Step(NamedTuple):
     kernel: Any
     global_size: tuple[int, int, int]
     local_size: tuple[int, int, int] | None
@@ -36,7 +37,7 @@ class Session:
 
     def run(self, inputs: Sequence[Array], outputs: Sequence[Array]) -> None:
         try:
-            copies = self.upload(inputs)  # an event waits when it is dropped
+            copies = self._upload(inputs)  # an event waits when it is dropped
             self.launch_all()
             copies += [
                 cl.enqueue_copy(self.queue, _bytes(array), memory, is_blocking=False)
@@ -47,14 +48,23 @@ class Session:
         finally:
             self.queue.finish()
 
-    def upload(self, inputs: Sequence[Array]) -> list[Any]:
+    def _upload(self, inputs: Sequence[Array]) -> list[Any]:
         return [
             cl.enqueue_copy(self.queue, memory, _bytes(array), is_blocking=False)
             for array, memory in self._paired("input", inputs)
         ]
 
-    def launch_all(self) -> list[Any]:
-        return [cl.enqueue_nd_range_kernel(self.queue, *step) for step in self.steps]
+    def time(self, inputs: Sequence[Array], calls: int, samples: int) -> list[float]:
+        self.run(inputs, ())
+        return time_calls(self.queue, self.launch_all, calls, samples)
+
+    def time_launches(self, inputs: Sequence[Array], samples: int) -> list[float]:
+        self.run(inputs, ())
+        return time_steps(self.device, self.steps, samples)
+
+    def launch_all(self) -> None:
+        for step in self.steps:
+            cl.enqueue_nd_range_kernel(self.queue, *step)
 
     def _paired(self, space: Any, arrays: Sequence[Array]) -> list[tuple[Array, Any]]:
         found = ((array, self.memory.get(Argument(space, position))) for position, array in enumerate(arrays))
@@ -88,21 +98,29 @@ class Session:
         missing = source.extensions - device.gpu.extensions
         return emulate(images_as_buffers(source.code, oversized), missing, math.prod(source.local_size))
 
-    def _step(self, launch: Launch, program: Any) -> _Step:
+    def _step(self, launch: Launch, program: Any) -> Step:
         source, device = launch.kernel, self.device
         assert isinstance(source, GpuKernel)
-        kernel, items = cl.Kernel(program, source.name), math.prod(source.local_size)
-        for position, argument in enumerate(launch.arguments):
-            kernel.set_arg(position, self.memory[argument])
-        limit = kernel.get_work_group_info(cl.kernel_work_group_info.WORK_GROUP_SIZE, device.handle)
-        if items <= limit and all(np.less_equal(source.local_size, device.handle.max_work_item_sizes[:3])):
-            return _Step(kernel, source.global_size, source.local_size)
+        step = self._bound(launch, program, source.local_size)
+        limit = step.kernel.get_work_group_info(cl.kernel_work_group_info.WORK_GROUP_SIZE, device.handle)
+        limit = min(limit, device.gpu.max_work_group)
+        if math.prod(source.local_size) <= limit and all(
+            np.less_equal(source.local_size, device.handle.max_work_item_sizes[:3])
+        ):
+            return step
         if "get_local_id" not in source.code:  # its work-items need no other, so any grouping will do
-            return _Step(kernel, source.global_size, None)
+            return self._bound(launch, device.program(in_any_groups(self._code(launch))), None)
         raise Error(
             f"{launch.label} needs work-groups of {source.local_size}, and {device.name} runs {limit} work-items "
             "of it at most; lower max_work_group in the target's file"
         )
+
+    def _bound(self, launch: Launch, program: Any, local_size: tuple[int, int, int] | None) -> Step:
+        assert isinstance(launch.kernel, GpuKernel)
+        kernel = cl.Kernel(program, launch.kernel.name)
+        for position, argument in enumerate(launch.arguments):
+            kernel.set_arg(position, self.memory[argument])
+        return Step(kernel, launch.kernel.global_size, local_size)
 
 
 class SeparateSession(Session):
@@ -111,7 +129,11 @@ class SeparateSession(Session):
     def _arena(self) -> None:
         return None
 
-    def poison(self) -> None:
+    def launch_all(self) -> None:
+        self._poison()
+        super().launch_all()
+
+    def _poison(self) -> None:
         """Fill all that the kernels should write with 0xFF."""
         for argument, memory in self.memory.items():
             if argument.space in ("output", "temporary") and isinstance(memory, cl.Buffer):
@@ -132,14 +154,12 @@ class GuardedSession(SeparateSession):
             cl.enqueue_copy(self.queue, whole, _bytes(data), dst_offset=MARGIN)
         return whole.get_sub_region(MARGIN, nbytes)
 
-    def launch_all(self) -> list[Any]:
-        self.poison()
-        events = []
+    def launch_all(self) -> None:
+        self._poison()
         for launch, step in zip(self.lowered.launches, self.steps, strict=True):
-            events.append(cl.enqueue_nd_range_kernel(self.queue, *step))
+            cl.enqueue_nd_range_kernel(self.queue, *step)
             for argument in self._guarded.keys() & launch.arguments:
                 self._check(launch, argument)
-        return events
 
     def _check(self, launch: Launch, argument: Argument) -> None:
         whole, margin = self._guarded[argument], np.empty(MARGIN, "uint8")
@@ -150,6 +170,27 @@ class GuardedSession(SeparateSession):
                     f"{launch.label} wrote out of bounds, at byte {offset + stray - MARGIN} of {argument.space} "
                     f"{argument.position}, which has {whole.size - 2 * MARGIN} bytes"
                 )
+
+
+def time_calls(queue: Any, call: Callable[[], object], calls: int, samples: int) -> list[float]:
+    """Return the seconds of one among `calls` calls that enqueue work, for each sample."""
+    seconds = []
+    for _ in range(samples):
+        start = time.perf_counter()
+        for _ in range(calls):
+            call()
+        queue.finish()
+        seconds.append((time.perf_counter() - start) / calls)
+    return seconds
+
+
+def time_steps(device: Device, steps: Sequence[Step], samples: int) -> list[float]:
+    """Return the median seconds of each launch, by the device's events."""
+    queue = device.queue(profiling=True)
+    rounds = [[cl.enqueue_nd_range_kernel(queue, *step) for step in steps] for _ in range(samples)]
+    queue.finish()
+    spans = [[event.profile.end - event.profile.start for event in events] for events in rounds]
+    return list((np.median(spans, axis=0) / 1e9).tolist())
 
 
 def image_of(lowered: Lowered, argument: Argument) -> Image | None:

@@ -4,9 +4,9 @@ from acl_tvm.schedules.opencl import tables
 from acl_tvm.schedules.opencl.gemm import GROUPS, PACKING, TILES, Planned, SplitK, Texture, rhs_layout, tiling
 from acl_tvm.schedules.opencl.plan import Plan
 from acl_tvm.schedules.opencl.units import dot_extension
-from acl_tvm.schedules.registry import Declined, Job, Knobs, Request, register
+from acl_tvm.schedules.registry import Declined, Job, Knobs, register
 
-SPLITS = {"split": (1, 4, 8, 16, 32), "gx": (8, 4, 16, 32), "gy": (16, 1, 4)}
+SPLITS = {"split": (1, 4, 8, 16, 32), "gx": (8, 4, 16, 32), "gy": (16, 1), "h0": (32, 2), "unroll": (0,)}
 WIDEST_WINDOW = 11  # a row of the window is unrolled
 
 
@@ -25,17 +25,10 @@ class Im2col(Planned):
     def tabled(self, job: Job) -> Knobs:
         kind = tables.lookup(job, "schedule")
         if kind in (None, "split_k"):
-            rule = tables.lookup(job, "split_k") or ""
-            return {**Request.parse(f":{rule}").knobs, "transpose": dot_extension(job) is not None}
+            return {**tables.knobs(job, "split_k"), "transpose": dot_extension(job) is not None}
         mmul = "mmul" in str(kind)
-        rule = tables.lookup(job, "reshaped_only_rhs" + "_mmul" * mmul) or ""
-        return {
-            "gx": 8 if mmul else 32,
-            "gy": 8 if mmul else 4,
-            **Request.parse(f":{rule}").knobs,
-            "split": 1,
-            "mmul": mmul,
-        }
+        group = {"gx": 8, "gy": 8} if mmul else {"gx": 32, "gy": 4}
+        return {**group, **tables.knobs(job, "reshaped_only_rhs" + "_mmul" * mmul), "split": 1, "mmul": mmul}
 
     def preferred(self, job: Job) -> bool:
         return tables.lookup(job, "schedule") != "texture"

@@ -120,6 +120,7 @@ class Core:
     def _steps(self, team: Team) -> Iterator[tuple[Expr, int]]:
         """Loop over this work-item's steps of a run. Yields (k, depth)."""
         whole, rest = divmod(self.sizes.length, self.plan.k0)
+        self.nest.unroll(self.plan.unroll)
         for step in team.share(self.nest, whole):
             yield step * self.plan.k0, self.plan.k0
         for _ in self.nest.when(bool(rest) and tirx.EQ(self.nest.simplify(team.member), whole % team.size)):
@@ -153,6 +154,7 @@ class Core:
         k0, sides = self.plan.k0, ((0, lhs, seat.lhs_part), (1, rhs, seat.rhs_part))
         whole, rest = divmod(self.sizes.length, TEAM * k0)
         for run in self._runs():
+            self.nest.unroll(self.plan.unroll)
             for step in self.nest.loop(whole, name="k"):
                 self._add(
                     *(
@@ -215,12 +217,11 @@ class Core:
         nest.barrier()
         for _ in nest.when(seat.wanted):
             for row in team.share(nest, len(totals)):
-                total = nest.read(parts, (row, 0, team.number, lanes.index), lanes)
-                for member in range(1, team.size):
-                    total = nest.operate(
-                        tirx.Add, total, nest.read(parts, (row, member, team.number, lanes.index), lanes)
-                    )
-                store(row, total)
+                whole = nest.register(nest.fill(0, parts.dtype, lanes.count))
+                for member in nest.loop(team.size):
+                    part = nest.read(parts, (row, member, team.number, lanes.index), lanes)
+                    whole.set(nest.operate(tirx.Add, whole.get(), part))
+                store(row, whole.get())
 
 
 def _runs_along(job: Job, operand: Tensor, axis: int) -> bool:

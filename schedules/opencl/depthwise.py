@@ -8,7 +8,7 @@ from tvm import tirx
 
 from acl_tvm.graph.patterns import Sweep
 from acl_tvm.graph.primitives import Expr, const, storage
-from acl_tvm.graph.tensor import compute, unravel
+from acl_tvm.graph.tensor import compute, inside, unravel
 from acl_tvm.schedules.opencl import machine
 from acl_tvm.schedules.opencl.elementwise import Elementwise
 from acl_tvm.schedules.opencl.nest import OpenClNest
@@ -57,9 +57,9 @@ class Depthwise(Schedule):
         unit, multiplier = multiply_add(job, nest, weights), channels // image.shape[3]
 
         def cell(b: Expr, y: Expr, x: Expr, c: Expr) -> Expr:
-            y, x, zero = y - down.before, x - across.before, const(image.spec.zero_point, storage(image.dtype))
-            inside = tirx.all(y >= 0, y < image.shape[1], x >= 0, x < image.shape[2])
-            return tirx.if_then_else(inside, image(b, y, x, c // multiplier), zero)
+            at = y - down.before, x - across.before
+            zero = const(image.spec.zero_point, storage(image.dtype))
+            return tirx.if_then_else(inside(at, image.shape[1:3]), image(b, *at, c // multiplier), zero)
 
         padded = compute(image.spec.unstored((batch, down.reach, across.reach, channels)), cell)
         counts = batch, height, -(-width // pixels), -(-channels // lanes.valid)
@@ -77,8 +77,8 @@ class Depthwise(Schedule):
                     value = unit.factor(image, nest.read(padded, at, lanes))
                     for pixel, dx in uses:
                         sums[pixel].set(unit.add(sums[pixel].get(), value, taps[dx]))
-            for pixel, register_ in enumerate(sums):
-                total = nest.cast(register_.get(), job.anchor.dtype)
+            for pixel, cell_sum in enumerate(sums):
+                total = nest.cast(cell_sum.get(), job.anchor.dtype)
                 if pattern.bias is not None:
                     total = nest.operate(tirx.Add, total, nest.read(pattern.bias, [c], lanes))
                 nest.finish(job.anchor, (b, y, x + pixel, c), total, lanes)

@@ -11,8 +11,8 @@ from acl_tvm.schedules.opencl.machine import gpu_of
 from acl_tvm.schedules.opencl.nest import OpenClNest
 from acl_tvm.schedules.opencl.operands import Layout
 from acl_tvm.schedules.opencl.plan import TEAM, Plan, estimate
-from acl_tvm.schedules.opencl.units import HALF, MATRIX_MULTIPLY
-from acl_tvm.schedules.registry import Declined, Job, Knobs, Request, Schedule, matching, register
+from acl_tvm.schedules.opencl.units import HALF, MATRIX_MULTIPLY, dot_extension
+from acl_tvm.schedules.registry import Declined, Job, Knobs, Schedule, matching, register
 
 FLAG, VECTOR, POWERS = (False, True), (1, 2, 3, 4, 8, 16), (1, 2, 4, 8, 16, 32, 64, 128, 256)
 # Every value that a knob accepts. A tile shrinks to a smaller product, and a v0 or h0 of 0 takes all blocks.
@@ -22,11 +22,13 @@ ACCEPTED: Mapping[str, Sequence[Any]] = {
     **dict.fromkeys(("v0", "h0"), (0, *POWERS)),
     **dict.fromkeys(("interleave", "interleave_lhs", "transpose", "image", "mmul"), FLAG),
     "m0": range(1, 9),
+    "unroll": range(9),
     "split": POWERS[:7],
 }
-TILES = {"m0": (4, 1, 2, 8), "n0": (4, 2, 1, 8), "k0": (4, 8, 16)}
+TILES = {"m0": (4, 1, 2, 8), "n0": (4, 2, 1, 8), "k0": (4, 8, 16), "unroll": (0, 1)}
 GROUPS = {"gx": (32, 4, 8, 16), "gy": (4, 1, 16)}
 PACKING = {"h0": (32, 2, 0), "interleave": (True,), "transpose": FLAG, "image": FLAG}
+FITTED = ("m0", "n0", "k0", "split")
 SECOND_CHOICE = 1e7  # what makes a GPU's tables overrule the estimates
 
 
@@ -53,7 +55,7 @@ class Planned(Schedule):
                 raise Declined(f"it needs work-groups of {TEAM * TEAM}")
 
     def tabled(self, job: Job) -> Knobs:
-        return Request.parse(f":{tables.lookup(job, self.name) or ''}").knobs
+        return tables.knobs(job, self.name)
 
     def preferred(self, job: Job) -> bool:
         return tables.lookup(job, "schedule") in (None, self.name)
@@ -84,7 +86,12 @@ class Planned(Schedule):
         return {"m": [m0, m0 * knobs["gy"]], "n": [n0, n0 * knobs["gx"]], "k": sorted({k0, k0 * depth})}
 
     def emit(self, job: Job, knobs: Knobs, nest: OpenClNest) -> None:
-        Core(job, self.plan(job, knobs).fitted(job), nest).emit()
+        plan = self.plan(job, knobs).fitted(job)
+        if shrunk := [
+            f"{knob}={getattr(plan, knob)}" for knob in FITTED if getattr(plan, knob) != knobs.get(knob, 1)
+        ]:
+            nest.notes.append(f"fitted to this shape: {', '.join(shrunk)}")
+        Core(job, plan, nest).emit()
 
 
 def _combinations(values: Mapping[str, Sequence[Any]]) -> Iterator[Knobs]:
@@ -92,7 +99,7 @@ def _combinations(values: Mapping[str, Sequence[Any]]) -> Iterator[Knobs]:
 
 
 def tiling(knobs: Knobs, **others: Any) -> Plan:
-    return Plan(knobs["m0"], knobs["n0"], knobs["k0"], knobs["gx"], knobs["gy"], **others)
+    return Plan(knobs["m0"], knobs["n0"], knobs["k0"], knobs["gx"], knobs["gy"], knobs["unroll"], **others)
 
 
 def rhs_layout(knobs: Knobs) -> Layout:
@@ -130,9 +137,9 @@ class Reshaped(Planned):
 
 @register
 class NativeMmul(Planned):
-    """Sixteen work-items feed arm_matrix_multiply, each with k0 floats or k0 times four bytes of a row."""
+    """Sixteen work-items feed arm_matrix_multiply, each with k0 values of its rows and columns."""
 
-    name, tried = "native_mmul", {**TILES, "k0": (1, 2, 4), "gx": (8, 4, 16), "gy": (8, 4, 16)}
+    name, tried = "native_mmul", {**TILES, "k0": (4, 1, 16), "gx": (8, 4, 16), "gy": (8, 4, 16)}
 
     def plan(self, job: Job, knobs: Knobs) -> Plan:
         return tiling(knobs, mmul=True)
@@ -154,7 +161,7 @@ class SplitK(Planned):
     estimated: ClassVar = {"m0": 4, "n0": 2, "k0": 2, "split": 6, "gx": 3, "gy": 2}
 
     def plan(self, job: Job, knobs: Knobs) -> Plan:
-        layout = Layout(knobs["gx"], True, job.anchor.dtype == "int32") if job.pattern.rhs.constant else None
+        layout = Layout(knobs["gx"], True, dot_extension(job) is not None) if job.pattern.rhs.constant else None
         return tiling(knobs, rhs=layout, split=knobs["split"])
 
 

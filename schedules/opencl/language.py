@@ -74,14 +74,20 @@ def body_text(body: Any) -> str:
     module = tvm.IRModule({"KERNEL": tirx.PrimFunc([], body).with_attr(attributes)})
     text = tvm.get_global_func("target.build.opencl")(module, target).inspect_source()
     text = re.sub(r'(?:, )?"([^"]*)"(?:, )?|\bhalf(\d*)\b', _unquote, text.partition("KERNEL() {\n")[2])
-    return re.sub(r"\(;(.*);\)", r"\1", text).rstrip()
+    text = re.sub(r"\(;(.*);\)", r"\1", text)
+    return re.sub(r"( *#pragma .*);\n( *for )?", lambda m: f"{m[1]}\n{m[2]}" if m[2] else "", text).rstrip()
 
 
 def kernel_text(
-    prelude: Iterable[str], parameters: Sequence[str], memory: Iterable[str], body: str
+    prelude: Iterable[str], group: Sequence[int], parameters: Sequence[str], memory: Iterable[str], body: str
 ) -> tuple[str, str]:
-    """Return a kernel's name and its code, given the declarations of its parameters and its memory."""
-    head = f"__kernel void KERNEL({', '.join(parameters)}) {{"
+    """Return a kernel's name and its code, given the declarations of its parameters and its memory.
+
+    Knowing the work-group's size, a compiler fits its use of registers to it.
+    """
+    head = (
+        f"__kernel __attribute__((reqd_work_group_size{tuple(group)}))\nvoid KERNEL({', '.join(parameters)}) {{"
+    )
     lines = ["#pragma OPENCL FP_CONTRACT OFF", *prelude, head, *(f"  {line};" for line in memory), body, ""]
     code = "\n".join(lines)
     name = "acl_" + hashlib.sha256(code.encode()).hexdigest()[:20]

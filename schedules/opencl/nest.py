@@ -74,6 +74,11 @@ class OpenClNest(Arithmetic):
         """Add a statement of OpenCL C, with an operand for each {}."""
         self.add(tirx.Evaluate(snippet("int32", f";{template};", *operands)))
 
+    def unroll(self, times: int) -> None:
+        """Ask the driver to unroll the loop that follows, if one does. With 0 it decides for itself."""
+        if times:
+            self.do(f"#pragma unroll {times}")
+
     def let(self, index: Expr) -> Expr:
         name = super().let(index)
         if isinstance(name, tirx.Var) and not name.same_as(self.simplify(index)):  # keep its alignment too
@@ -125,7 +130,7 @@ class OpenClNest(Arithmetic):
         body = body_text(self.body())
         widths = sorted({int(lanes or 1) for lanes in re.findall(r"f16(?:x(\d+))?\b", body)})
         types = [helpers.half_type(lanes, "cl_khr_fp16" in self.extensions) for lanes in widths]
-        name, code = kernel_text([*self.prelude, *types], parameters, local, body)
+        name, code = kernel_text([*self.prelude, *types], self._local_size, parameters, local, body)
         kernel = GpuKernel(name, code, self._global_size, self._local_size, frozenset(self.extensions))
         return Built(kernel, list(self.arguments), partial(str, code))
 

@@ -1,7 +1,7 @@
 """How the GEMM core gets a block of an operand: from where it lies, or from a packed copy.
 
-An operand is a matrix over p, the rows of the lhs or the columns of the rhs, and k. K is cut into `runs`, one for
-each cell of a convolution's window. No tile is ragged: the last one starts early, and overlaps its neighbour.
+An operand is a matrix over p, the rows of the lhs or the columns of the rhs, and k. K is cut into `runs`, one
+for each cell of a convolution's window. No tile is ragged: the last one starts early and overlaps another.
 """
 
 import math

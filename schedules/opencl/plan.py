@@ -46,6 +46,7 @@ class Plan:
     k0: int
     gx: int
     gy: int
+    unroll: int  # the steps that one turn of the loop takes; 0 leaves it to the driver
     lhs: Layout | None = None  # of a packed copy
     rhs: Layout | None = None
     split: int = 1  # the work-items that share a tile, each with a part of K
@@ -57,8 +58,10 @@ class Plan:
         """Shrink the tile to the job, and the work-group to the tiles and the device."""
         sizes = sizes_of(job, self.sliding)
         members = TEAM if self.mmul else 1
-        k0 = self.k0 * (4 if self.mmul and job.anchor.dtype == "int32" else 1)
-        k0 = min(k0, _power_of_two(-(-sizes.length // members)), 16)
+        k0 = (
+            max(self.k0, 4) if self.mmul and job.anchor.dtype == "int32" else self.k0
+        )  # it takes bytes in fours
+        k0 = min(k0, _power_of_two(-(-sizes.length // members)))
         plan = replace(self, m0=min(self.m0, sizes.line), n0=min(self.n0, sizes.n), k0=k0)
         room = machine.largest_group(machine.gpu_of(job))
         if self.split > 1:

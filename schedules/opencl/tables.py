@@ -12,7 +12,7 @@ import re
 from acl_tvm.errors import Error
 from acl_tvm.schedules.opencl.machine import gpu_of
 from acl_tvm.schedules.opencl.plan import sizes_of
-from acl_tvm.schedules.registry import Job
+from acl_tvm.schedules.registry import Job, Knobs, Request
 
 COMPARE = {"<=": operator.le, "<": operator.lt, "=": operator.eq, ">=": operator.ge, ">": operator.gt}
 ROWS = {"float32": "float32", "float16": "float16", "bfloat16": "float32", "int8": "int8", "uint8": "int8"}
@@ -31,6 +31,11 @@ def lookup(job: Job, table: str) -> str | None:
             f"conditions such as 'm <= 64, n > 8' over {', '.join(measures)}"
         ) from None
     return None
+
+
+def knobs(job: Job, schedule: str) -> Knobs:
+    """Return the knobs that the target sets for a schedule."""
+    return Request.parse(f"{schedule}:{lookup(job, schedule) or ''}").knobs
 
 
 def _holds(condition: str, measures: dict[str, float]) -> bool:

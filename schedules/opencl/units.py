@@ -10,7 +10,6 @@ from tvm import tirx
 from acl_tvm.graph.patterns import Product
 from acl_tvm.graph.primitives import Expr, const, decode, dtype_of, lanes_of
 from acl_tvm.graph.tensor import Tensor
-from acl_tvm.schedules.evaluation import Evaluation, scope_of
 from acl_tvm.schedules.offsets import offsets
 from acl_tvm.schedules.opencl.language import c_type
 from acl_tvm.schedules.opencl.nest import OpenClNest
@@ -65,8 +64,7 @@ class MultiplyAdd:
         return sums
 
     def _apply(self, value: Expr, formula: Callable[[Expr], Expr]) -> Expr:
-        name = tirx.Var("operand", dtype_of(value))
-        return Evaluation(self.nest, self.nest.scalar).evaluate(formula(name), scope_of([name], [value]))
+        return self.nest.apply(lambda x: [formula(*x)], [value], self.nest.lanes(lanes_of(value)))[0]
 
 
 class Instruction(MultiplyAdd, ABC):
@@ -132,7 +130,7 @@ class Dot(Instruction):
 
 
 class MatrixMultiply(Instruction):
-    """The calls are a loop for the driver to unroll: their emulation has barriers, which are slow to compile."""
+    """The calls are a loop for the driver to unroll, since an emulation's barriers are slow to compile."""
 
     def __init__(self, nest: OpenClNest, product: Product) -> None:
         super().__init__(nest, product)
@@ -147,11 +145,11 @@ class MatrixMultiply(Instruction):
         a, b, c = map(self._array, ([*itertools.chain(*lhs)], [*itertools.chain(*rhs)], cells))
         size, width = len(cells), len(rhs[0])
         total = f"{c}[i % {size}]"
+        self.nest.unroll(size * len(lhs))
         self.nest.do(
-            f"UNROLL for (int i = 0; i < {size * len(lhs)}; ++i) {total} = "
+            f"for (int i = 0; i < {size * len(lhs)}; ++i) {total} = "
             f"arm_matrix_multiply({a}[i / {width}], {b}[i / {size} * {width} + i % {width}], {total})"
         )
-        self.nest.prelude['#define UNROLL _Pragma("unroll")'] = None
         return [self.nest.code(self.dtype, 1, f"{c}[{cell}]") for cell in range(size)]
 
     def _array(self, values: Sequence[Expr]) -> str:

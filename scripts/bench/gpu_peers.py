@@ -2,20 +2,22 @@
 
 import ctypes
 import functools
-import time
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
+import pyopencl as cl
 
 from acl_tvm.errors import Error
 from acl_tvm.lowered import Image
+from acl_tvm.runners.opencl_device import open_device
+from acl_tvm.runners.opencl_session import Step, time_calls, time_steps
 from acl_tvm.spec import Array
 from bench import tools
 
 Shape = tuple[int, int, int]  # M, N, K
-SAMPLES = 15
+SAMPLES, CALLS = 15, 200
 
 
 @functools.cache
@@ -61,12 +63,8 @@ class AclKernel:
         numbers |= {name: 1 for name, on in switches.items() if on}
         return "".join(f"#define {name} {value}\n" for name, value in numbers.items()) + acl_source()
 
-    def run(self, a: Array, b: Array) -> tuple[float, Array]:
-        """Return the median seconds of the multiplying kernel, and its result. The packing is done beforehand."""
-        import pyopencl as cl
-
-        from acl_tvm.runners.opencl_device import open_device
-
+    def load(self, a: Array, b: Array) -> "Loaded":
+        """Pack the operands and put them on the device."""
         device, knobs, (m, n, _) = open_device(), self.knobs, self.shape
         lhs = self._pack(a, "m0", "v0", "interleave_lhs") if self.schedule == "reshaped" else a
         rhs = b if self.schedule == "native" else self._pack(b.T, "n0", "h0", "interleave")
@@ -78,17 +76,12 @@ class AclKernel:
             else:  # a pointer, the strides and steps along x and y, and an offset
                 memory = output if matrix is result else device.buffer(matrix.nbytes, matrix)
                 arguments += [memory, *np.array([4, 0, 4 * matrix.shape[1], 0, 0], "uint32")]
-        kernel, queue = cl.Kernel(device.program(self.code()), self.name), _queue()
+        kernel = cl.Kernel(device.program(self.code()), self.name)
         for position, argument in enumerate([*arguments, *np.array([0, 0, 0, *self.shape], "uint32")]):
             kernel.set_arg(position, argument)
-        group = knobs["gx"], knobs["gy"]
-        size = [
-            -(-extent // (tile * items)) * items
-            for extent, tile, items in zip((n, m), (knobs["n0"], knobs["m0"]), group, strict=True)
-        ]
-        events = [cl.enqueue_nd_range_kernel(queue, kernel, size, group) for _ in range(SAMPLES)]
-        cl.enqueue_copy(queue, result, output)
-        return float(np.median([event.profile.end - event.profile.start for event in events])) / 1e9, result
+        gx, gy = knobs["gx"], knobs["gy"]
+        size = -(-n // (knobs["n0"] * gx)) * gx, -(-m // (knobs["m0"] * gy)) * gy, 1
+        return Loaded(Step(kernel, size, (gx, gy, 1)), arguments, output, result)
 
     def _pack(self, matrix: Array, size: str, group: str, interleave: str) -> Array:
         """Lay out a matrix over (p, k) as gemm_reshape_lhs_matrix and gemm_reshape_rhs_matrix do."""
@@ -102,17 +95,39 @@ class AclKernel:
         )
 
 
-def clblast(a: Array, b: Array, calls: int) -> tuple[float, Array]:
+class Loaded(NamedTuple):
+    step: Step
+    arguments: list[Any]  # which the kernel does not keep alive
+    output: Any
+    array: Array
+
+    def event_seconds(self) -> float:
+        return time_steps(open_device(), [self.step], SAMPLES)[0]
+
+    def call_seconds(self) -> float:
+        queue = open_device().queue()
+        return min(time_calls(queue, lambda: cl.enqueue_nd_range_kernel(queue, *self.step), CALLS, SAMPLES))
+
+    def result(self) -> Array:
+        queue = open_device().queue()
+        cl.enqueue_nd_range_kernel(queue, *self.step)
+        cl.enqueue_copy(queue, self.array, self.output)
+        return self.array
+
+
+def empty_kernel() -> Loaded:
+    """Return what no launch can beat."""
+    kernel = cl.Kernel(open_device().program("__kernel void empty() {}"), "empty")
+    return Loaded(Step(kernel, (1, 1, 1), (1, 1, 1)), [], None, np.empty(0))
+
+
+def clblast(a: Array, b: Array) -> tuple[float, Array]:
     """Return the seconds of one among many calls of CLBlast's SGEMM, and its result."""
-    import pyopencl as cl
-
-    from acl_tvm.runners.opencl_device import open_device
-
     try:
         sgemm: Callable[..., int] = ctypes.CDLL("libclblast.so.1").CLBlastSgemm
     except OSError:
         raise Error("CLBlast is not installed; run scripts/setup --benchmarks") from None
-    device, queue, result = open_device(), _queue(), np.empty((len(a), b.shape[1]), "float32")
+    device, queue, result = open_device(), open_device().queue(), np.empty((len(a), b.shape[1]), "float32")
     memory = [device.buffer(a.nbytes, a), device.buffer(b.nbytes, b), device.buffer(result.nbytes)]
     cl.enqueue_fill_buffer(queue, memory[2], np.float32(0), 0, result.nbytes)
     size, row_major, as_stored = ctypes.c_size_t, 101, 111
@@ -130,19 +145,8 @@ def clblast(a: Array, b: Array, calls: int) -> tuple[float, Array]:
         ctypes.byref(ctypes.c_void_p(queue.int_ptr)),
         None,
     )
-    seconds = []
-    for _ in range(3):
-        start = time.perf_counter()
-        if any(sgemm(*arguments) for _ in range(calls)):
-            raise Error(f"CLBlast failed on {device.name}")
-        queue.finish()
-        seconds.append((time.perf_counter() - start) / calls)
+    if sgemm(*arguments):
+        raise Error(f"CLBlast failed on {device.name}")
+    seconds = min(time_calls(queue, lambda: sgemm(*arguments), CALLS, SAMPLES))
     cl.enqueue_copy(queue, result, memory[2])
-    return min(seconds), result
-
-
-@functools.cache
-def _queue() -> Any:
-    from acl_tvm.runners.opencl_device import open_device
-
-    return open_device().queue()
+    return seconds, result

@@ -8,6 +8,9 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
+import numpy as np
+
+from acl_tvm.errors import Error
 from bench import tools
 
 PACKAGES = ("mesa-opencl-icd", "mesa-drm-shim", "ocl-icd-libopencl1", "opencl-c-headers")
@@ -18,9 +21,9 @@ DRIVERS = {
 
 
 class Statistics(NamedTuple):
-    instructions: int
+    instructions: float
     load_store: float  # cycles on Mali; on Adreno, instructions
-    spills: int
+    spills: float
 
 
 @functools.cache
@@ -35,15 +38,26 @@ def root() -> Path:
     return folder
 
 
-def logs(target: str, kernels: Sequence[tuple[str, str]]) -> list[str]:
-    """Compile each (name, code), and return what Mesa prints for it."""
+def statistics(target: str, kernels: Sequence[tuple[str, str]]) -> list[Statistics]:
+    """Compile each (name, code), and return its figures."""
     # Mesa's cache saves half a minute of start-up, but a kernel that is found there prints nothing. So it is
     # filled once without kernels, and then copied.
     if not (seed := root() / f"cache-{target}").exists():
         _compile(target, [], seed)
     with tempfile.TemporaryDirectory() as folder:
         shutil.copytree(seed, folder, dirs_exist_ok=True)
-        return _compile(target, kernels, Path(folder)).split("@kernel\n")[1:]
+        logs = _compile(target, kernels, Path(folder)).split("@kernel\n")[1:]
+    return [_parse(log, name) for log, (name, _) in zip(logs, kernels, strict=True)]
+
+
+def _parse(log: str, name: str) -> Statistics:
+    """Mesa compiles a kernel with and without global offsets. Each figure is the worse of the two."""
+    if mali := re.findall(r"(\d+) inst,.* ([\d.]+) ls,.* (\d+):\d+ spills", log):
+        return Statistics(*np.array(mali, float).max(axis=0).tolist())
+    if adreno := re.findall(r"; CL prog \S+ (\d+) instr,[\s\S]*? (\d+) cat5, (\d+) cat6", log):
+        instructions, textures, buffers = np.array(adreno, float).T
+        return Statistics(instructions.max(), (textures + buffers).max(), len(re.findall(r"\bstp\.", log)))
+    raise Error(f"Mesa did not compile {name}: {log[:1000]}")
 
 
 def _compile(target: str, kernels: Sequence[tuple[str, str]], cache: Path) -> str:

@@ -1,32 +1,33 @@
-"""float32 GEMM on this machine's GPU, by OpenCL's events, beside ACL's own kernels at their best tile.
+"""float32 GEMM on this machine's GPU, beside ACL's own kernels at their best tile, and CLBlast.
 
-B is constant and packed beforehand on both sides. So is A, for `reshaped`.
+B is constant and packed beforehand, except for CLBlast. An event's time includes a fixed cost that rivals a
+small kernel's, so the defaults are also timed over many calls in a row, as a network runs them.
 """
 
+import functools
 import itertools
 import multiprocessing
-from collections.abc import Iterator, Sequence
-from typing import Any
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from multiprocessing.pool import Pool
+from typing import Any, TypeVar
+
+import numpy as np
+import pyopencl as cl
 
 import acl_tvm as acl
 from acl_tvm.errors import Error
-from acl_tvm.program import Program
+from acl_tvm.lowered import Lowered
+from acl_tvm.runners.opencl import OpenClRunner
+from acl_tvm.runners.opencl_device import open_device
 from acl_tvm.schedules.registry import Request
 from acl_tvm.spec import Array
-from acl_tvm.targets.local_gpu import identify, local_device
 from bench import cases
-from bench.gpu_peers import SAMPLES, AclKernel, Shape, clblast
+from bench.gpu_peers import CALLS, SAMPLES, AclKernel, Loaded, Shape, clblast, empty_kernel
 from bench.suites import Options, Row
 
+Candidate = TypeVar("Candidate")
 KINDS = ("native", "reshaped", "reshaped_only_rhs")
-LIKE_NAMED = [
-    (1024, 1024, 1024),
-    (512, 512, 512),
-    (509, 501, 512),
-    (67, 53, 101),
-    (3136, 64, 576),
-    (128, 1536, 384),
-]
+LIKE_NAMED = "1024x1024x1024 512x512x512 509x501x512 67x53x101 3136x64x576 128x1536x384"
 # The layers that have weights, as M, N and K at batch 1. MiniLM has 128 tokens.
 NETWORKS = {
     "MobileNetV2": "12544x32x27 12544x16x32 12544x96x16 3136x24x96 3136x144x24 3136x24x144 784x32x144 784x192x32 "
@@ -36,87 +37,83 @@ NETWORKS = {
     "196x256x128 49x512x2304 49x512x4608 49x512x256 1x1000x512",
     "MiniLM": "128x384x384 128x1536x384 128x384x1536",
 }
-TILES = [
-    (1, 2, 16),
-    (1, 4, 16),
-    (2, 2, 4),
-    (2, 2, 16),
-    (2, 4, 8),
-    (2, 4, 16),
-    (4, 4, 4),
-    (4, 4, 8),
-    (4, 4, 16),
-    (4, 8, 4),
-    (8, 4, 4),
-    (8, 8, 4),
-]
+TILES = "1x2x16 1x4x16 2x2x4 2x2x16 2x4x8 2x4x16 4x4x4 4x4x8 4x4x16 4x8x4 8x4x4 8x8x4"
 GROUPS = [(32, 4), (16, 4), (16, 16), (8, 8), (8, 4), (4, 16), (2, 16), (32, 1)]
 FINALISTS = 4
-CALLS = 100
 
 
 def run(options: Options) -> Iterator[Row]:
-    import pyopencl as cl
+    device = open_device()
+    if not device.handle.type & cl.device_type.GPU:
+        raise Error(f"{device.name} is no GPU, and its times would say nothing about one")
+    with multiprocessing.get_context("spawn").Pool() as pool:  # compiles ahead, into the cache
+        for kind, text in itertools.product(KINDS, LIKE_NAMED.split()):
+            if options.wants(group := f"OpenCL {kind}", f"gemm {text}"):
+                yield _like_named(pool, group, f"gemm {text}", kind, _shape(text))
+        group = "OpenCL default"
+        layers = [(f"{name} gemm {text}", _shape(text)) for name in NETWORKS for text in NETWORKS[name].split()]
+        for case, shape in layers:
+            if options.wants(group, case):
+                yield from _default(pool, group, case, shape)
 
-    if not local_device().type & cl.device_type.GPU:
-        raise Error(f"{local_device().name} is no GPU, and its times would say nothing about one")
-    instrument = f"GPU {local_device().name.strip()}"
-    for kind, shape in itertools.product(KINDS, LIKE_NAMED):
-        if options.wants(group := f"OpenCL {kind}", case := _name(shape)):
-            yield _like_named(group, case, instrument, kind, shape)
-    group = "OpenCL default"
-    layers = [(name, _shape(text)) for name, texts in NETWORKS.items() for text in texts.split()]
-    for network, shape in layers:
-        if options.wants(group, case := f"{network} {_name(shape)}"):
-            yield from _default(group, case, instrument, shape)
 
-
-def _like_named(group: str, case: str, instrument: str, kind: str, shape: Shape) -> Row:
-    """Ours gets only the few settings that suit ACL best."""
+def _like_named(pool: Pool, group: str, case: str, kind: str, shape: Shape) -> Row:
+    """Time the multiplying kernel alone. Ours tries every tile, and the other knobs for its best few."""
     a, b = _operands(shape)
-    ranked = _ranked([kind], shape, a, b)
-    programs = [_build(a, b, str(Request(kind, kernel.knobs))) for _, kernel in ranked[:FINALISTS]]
-    ours = min(program.profile(a, samples=SAMPLES)[-1][1] for program in programs)
-    problem = next(filter(None, (cases.difference(program(a), a @ b) for program in programs)), None)
-    return Row(group, case, instrument, "ACL", ours, ranked[0][0], "s", floor=1.0, problem=problem)
+    theirs = _acl_finalists(pool, kind, shape)[0]
+
+    def finalists(settings: Sequence[dict[str, Any]]) -> list[tuple[dict[str, Any], Lowered]]:
+        programs = pool.starmap(_lowered, [(shape, str(Request(kind, knobs))) for knobs in settings])
+        return _finalists(zip(settings, programs, strict=True), lambda pair: seconds(pair[1]))
+
+    def seconds(lowered: Lowered) -> float:
+        return OpenClRunner(lowered).time_launches([a], SAMPLES)[-1]
+
+    tiles = finalists([knobs for knobs in _settings(kind, shape) if (knobs["gx"], knobs["gy"]) == GROUPS[1]])
+    others = [{"gx": gx, "gy": gy, "unroll": unroll} for gx, gy in GROUPS for unroll in (0, 1, 4, 8)]
+    _, ours = finalists([knobs | other for knobs, _ in tiles for other in others])[0]
+    events, problem = f"{open_device().name}, events", _problem(ours, a, b)
+    return Row(group, case, events, "ACL", seconds(ours), theirs.event_seconds(), "s", problem=problem)
 
 
-def _default(group: str, case: str, instrument: str, shape: Shape) -> Iterator[Row]:
-    a, b = _operands(shape)
-    program = _build(a, b, None)
-    ours = sum(seconds for _, seconds in program.profile(a, samples=SAMPLES))
-    theirs, problem = _ranked(KINDS, shape, a, b)[0][0], cases.difference(program(a), a @ b)
-    yield Row(group, case, instrument, "ACL", ours, theirs, "s", goal=2.0, problem=problem)
-    # CLBlast gives the event of its last kernel alone, so both sides are timed over many calls.
-    (theirs, result), ours = clblast(a, b, CALLS), min(program.runner.time([a], CALLS, 3))
+def _default(pool: Pool, group: str, case: str, shape: Shape) -> Iterator[Row]:
+    (a, b), name, empty = _operands(shape), open_device().name, empty_kernel()
+    runner = OpenClRunner(_lowered(shape, None))
+    finalists = {kind: _acl_finalists(pool, kind, shape) for kind in KINDS}
+
+    def best(seconds: Callable[[Loaded], float]) -> float:
+        """ACL's `reshaped` must first pack A, which is counted as if it were an empty launch."""
+        packing = {"reshaped": seconds(empty)}
+        return min(seconds(each) + packing.get(kind, 0) for kind in KINDS for each in finalists[kind])
+
+    ours, problem = sum(runner.time_launches([a], SAMPLES)), _problem(runner.lowered, a, b)
     yield Row(
-        group,
-        case,
-        f"{instrument}, repeated calls",
-        "CLBlast",
-        ours,
-        theirs,
-        "s",
-        problem=cases.difference(result, a @ b),
+        group, case, f"{name}, events", "ACL", ours, best(Loaded.event_seconds), "s", 2.0, problem=problem
     )
+    ours, repeated = min(runner.time([a], CALLS, SAMPLES)), f"{name}, repeated calls"
+    yield Row(group, case, repeated, "ACL", ours, best(Loaded.call_seconds), "s", 2.0)
+    theirs, result = clblast(a, b)  # which gives the event of its last kernel alone
+    yield Row(group, case, repeated, "CLBlast", ours, theirs, "s", problem=cases.difference(result, a @ b))
 
 
-def _ranked(kinds: Sequence[str], shape: Shape, a: Array, b: Array) -> list[tuple[float, AclKernel]]:
-    """Time ACL's kernels in every setting, fastest first, and check the fastest one's result."""
-    kernels = [AclKernel(kind, knobs, shape) for kind in kinds for knobs in _settings(kind, shape)]
-    _compile_ahead({kernel.code() for kernel in kernels})
-    ranked = sorted(((kernel.run(a, b)[0], kernel) for kernel in kernels), key=lambda pair: pair[0])[:FINALISTS]
-    for _ in range(2):  # the best of many is lucky, and the best of few has not been disturbed
-        ranked = [(kernel.run(a, b)[0], kernel) for _, kernel in ranked]
-    ranked.sort(key=lambda pair: pair[0])
-    if problem := cases.difference(ranked[0][1].run(a, b)[1], a @ b):
-        raise Error(f"ACL's {ranked[0][1]} is {problem}")
-    return ranked
+def _finalists(candidates: Iterable[Candidate], seconds: Callable[[Candidate], float]) -> list[Candidate]:
+    """Return the fastest few, in the order of a second timing: the best of many has been lucky."""
+    return sorted(sorted(candidates, key=seconds)[:FINALISTS], key=seconds)
+
+
+def _acl_finalists(pool: Pool, kind: str, shape: Shape) -> list[Loaded]:
+    a, b = _operands(shape)
+    kernels = [AclKernel(kind, knobs, shape) for knobs in _settings(kind, shape)]
+    pool.map(_compile, {kernel.code(): kernel for kernel in kernels}.values())
+    finalists = [kernel.load(a, b) for kernel in _finalists(kernels, lambda x: x.load(a, b).event_seconds())]
+    for problem in filter(None, (cases.difference(each.result(), a @ b) for each in finalists)):
+        raise Error(f"ACL's {kind} kernel for {shape} is {problem}")
+    return finalists
 
 
 def _settings(kind: str, shape: Shape) -> Iterator[dict[str, Any]]:
-    (m, n, k), gpu = shape, identify(local_device())[1]
-    for (m0, n0, k0), (gx, gy) in itertools.product(TILES, GROUPS):
+    (m, n, k), gpu = shape, open_device().gpu
+    for (m0, n0, k0), (gx, gy) in itertools.product(map(_shape, TILES.split()), GROUPS):
         tile = {"m0": m0, "n0": n0, "k0": k0, "gx": gx, "gy": gy}
         if m0 > m or n0 > n or gx * gy > gpu.max_work_group or (kind == "reshaped" and m0 == 1):
             continue
@@ -130,35 +127,28 @@ def _settings(kind: str, shape: Shape) -> Iterator[dict[str, Any]]:
                 yield tile | lhs | {"h0": h0, "interleave": True, "transpose": transpose, "image": image}
 
 
-_compiled: set[int] = set()
+def _compile(kernel: AclKernel) -> None:
+    open_device().program(kernel.code())
 
 
-def _compile_ahead(codes: set[str]) -> None:
-    """Fill the cache of binaries on all cores: ACL's kernels come in one large file."""
-    if fresh := [code for code in codes if hash(code) not in _compiled]:
-        _compiled.update(map(hash, fresh))
-        with multiprocessing.get_context("spawn").Pool() as pool:
-            pool.map(_compile, fresh)
+def _lowered(shape: Shape, schedule: str | None) -> Lowered:
+    a, b = _operands(shape)
+    program = acl.build(acl.gemm, acl.Spec(a.shape), b, target="opencl", schedule=schedule)
+    program(a)
+    return program.lowered
 
 
-def _compile(code: str) -> None:
-    from acl_tvm.runners.opencl_device import open_device
+def _problem(lowered: Lowered, a: Array, b: Array) -> str | None:
+    result = np.empty(lowered.outputs[0].shape, "float32")
+    OpenClRunner(lowered).run([a], [result])
+    return cases.difference(result, a @ b)
 
-    open_device().program(code)
 
-
+@functools.lru_cache(1)
 def _operands(shape: Shape) -> tuple[Array, Array]:
     return cases.draw(shape[0], shape[2]), cases.draw(shape[2], shape[1], seed=1)
-
-
-def _build(a: Array, b: Array, schedule: str | None) -> Program:
-    return acl.build(acl.gemm, acl.Spec(a.shape), b, target="opencl", schedule=schedule)
 
 
 def _shape(text: str) -> Shape:
     m, n, k = map(int, text.split("x"))
     return m, n, k
-
-
-def _name(shape: Shape) -> str:
-    return f"gemm {'x'.join(map(str, shape))}"

@@ -1,0 +1,75 @@
+"""What Mesa's Mali and Adreno compilers make of the default kernels, beside ACL's at the same tile.
+
+The counts are static. Both sides hold one step of K in their loop, so they compare per multiply-add too. These
+are not the vendors' compilers, and they lack Arm's 8-bit extensions.
+"""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from acl_tvm.lowered import GpuKernel
+from acl_tvm.report import Report
+from acl_tvm.schedules.registry import Request
+from bench import cases, mesa
+from bench.gpu_peers import AclKernel, Shape
+from bench.suites import Options, Row
+
+PRODUCTS = [(512, 512, 512), (509, 501, 515), (196, 96, 576), (67, 153, 101), (49, 1280, 320), (1, 1000, 1280)]
+ARCHITECTURES = {"mali-g610": "VALHALL", "adreno-740": "MIDGARD"}  # the second makes ACL avoid fma, as we do
+
+
+class Subject(NamedTuple):
+    case: str
+    kernel: GpuKernel
+    peer: AclKernel | None
+
+
+def run(options: Options) -> Iterator[Row]:
+    for target, architecture in ARCHITECTURES.items():
+        subjects = list(_subjects(target, options))
+        kernels = [(each.kernel.name, each.kernel.code) for each in subjects]
+        kernels += [(each.peer.name, each.peer.code(architecture)) for each in subjects if each.peer]
+        figures, instrument = mesa.statistics(target, kernels) if kernels else [], f"Mesa {target}"
+        peers = iter(figures[len(subjects) :])
+        for (case, _, peer), ours in zip(subjects, figures, strict=False):
+            yield Row("Mesa spills", case, instrument, "limit", 1 + ours.spills, 1, "1 + spills", floor=1.0)
+            if peer:
+                theirs = next(peers)
+                for group, field in (("Mesa instructions", 0), ("Mesa loads and stores", 1)):
+                    yield Row(group, case, instrument, "ACL", ours[field], theirs[field], "static", floor=1.0)
+
+
+def _subjects(target: str, options: Options) -> Iterator[Subject]:
+    compared: list[tuple[cases.Case, Shape | None]] = [(cases.gemm(*shape), shape) for shape in PRODUCTS]
+    a, b = cases.draw(256, 256), cases.draw(256, 256, seed=1)
+    compared.append(
+        (cases.Case("gemm 256x256x256, B at run time", lambda lib, a, b: lib.gemm(a, b), [a, b]), (256,) * 3)
+    )
+    others = [
+        cases.gemm(256, 256, 256, "float16")._replace(fast_math=False),
+        cases.conv2d(224, 3, 32, 3, 2),
+        cases.conv2d(56, 64, 64, 3),
+        cases.conv2d(28, 128, 256, 3, 2),
+        cases.depthwise(56, 144),
+        cases.depthwise(28, 192, 5, 2),
+        cases.pool2d(112, 64, "max", 3, 2),
+        cases.softmax(1536, 128),
+    ]
+    for case, shape in [*compared, *((case, None) for case in others)]:
+        if options.wants("Mesa", f"{case.name} {target}"):
+            program = case.build(target)
+            for launch, report in zip(program.lowered.launches, program.reports, strict=True):
+                assert isinstance(launch.kernel, GpuKernel)
+                name = f"{case.name}: {Request.parse(report.schedule).name}"
+                yield Subject(name, launch.kernel, _peer(report, shape) if shape else None)
+
+
+def _peer(report: Report, shape: Shape) -> AclKernel | None:
+    """Return ACL's kernel with the same tile. Its nearest to split_k and texture is reshaped_only_rhs."""
+    request = Request.parse(report.schedule)
+    if "m0" not in request.knobs:
+        return None
+    packing = {"h0": 8, "interleave": True, "transpose": False, "image": request.name == "texture"}
+    knobs = {**packing, **request.knobs, "m0": min(request.knobs["m0"], shape[0])}
+    kind = request.name if request.name in ("native", "reshaped") else "reshaped_only_rhs"
+    return AclKernel(kind, knobs | {"h0": knobs["h0"] or -(-shape[1] // knobs["n0"])}, shape)
