@@ -110,10 +110,16 @@ def _by_layer(options: Namespace, where: str) -> tuple[list[Row], list[Row]]:
         )
     total = sum(layer.seconds or 0 for layer in layers)
     cells = [
-        (number, layer.job, layer.schedule, *_cells(layer, layer)[2:4], f"{(layer.seconds or 0) / total:.1%}")
+        (
+            number,
+            layer.job,
+            *_cells(layer, layer)[2:4],
+            f"{(layer.seconds or 0) / total:.1%}",
+            layer.schedule.partition(":")[0],
+        )
         for number, layer in enumerate(layers, 1)
     ]
-    table(f"{whole.job} for {where}", [">#", "layer", "schedule", ">time", ">Gop/s", ">share"], cells)
+    table(f"{whole.job} for {where}", [">#", "layer", ">time", ">Gop/s", ">share", "schedule"], cells)
     print(f"The result is right. A whole call takes {duration(whole.seconds)}.")
     return [whole], layers
 

@@ -90,8 +90,12 @@ def checked_programs(case: Case, options: Namespace) -> Iterator[tuple[Outcome, 
     target = targets.load(options.target)
     harness.reach(target, options.device)
     default = build(case, options)
-    yield harness.judge(case, default, options.seed, options.device), default
-    if options.schedule or (options.job and is_model(options.job[0])):
+    outcome, model = (
+        harness.judge(case, default, options.seed, options.device),
+        options.job and is_model(options.job[0]),
+    )
+    yield outcome._replace(schedule=options.schedule or "each layer's default") if model else outcome, default
+    if options.schedule or model:
         return
     used, jobs = {report.schedule for report in default.reports}, case.jobs(target, options.threads)
     families = {job.family for job in [job for job in jobs if job.pattern] or jobs}

@@ -150,7 +150,8 @@ def judge(
     except Error as error:
         problem = str(error)
     shown = [report for report in reports if report.reason == UNDER_TEST] or reports
-    return Outcome(shown[-1].schedule if shown else "none", str(case), seed, problem)
+    main = max(reversed(shown), key=lambda report: len(report.others), default=None)  # not a packing step
+    return Outcome(main.schedule if main else "none", str(case), seed, problem)
 
 
 def reach(target: Target, device: str | None) -> Runner:

@@ -78,9 +78,8 @@ class Task:
         if not programs:
             raise Error(f"no candidate for {self.job.label} gave the right result; see {records.path()}")
         if not finalists:
-            rounds = [{default: seconds[default]}]
-        else:
-            rounds = [{each: _time(program) for each, program in programs.items()} for _ in range(_ROUNDS)]
+            return Verdict(default, seconds[default], seconds[default])
+        rounds = [{each: _time(program) for each, program in programs.items()} for _ in range(_ROUNDS)]
         medians = {each: statistics.median(times[each] for times in rounds) for each in programs}
         winner, before = min(medians, key=medians.__getitem__), medians.get(default, math.inf)
         if sum(times[winner] * _MARGIN < times.get(default, math.inf) for times in rounds) < _ROUNDS - 1:
