@@ -51,6 +51,23 @@ def quantizable(function: Callable[..., "Tensor"], order: Order) -> Value:
     return Value(function(out_dtype="float32"), order, requantized=requantized)
 
 
+def linear(function: Callable[..., "Tensor"], operands: Sequence[Any], order: Order) -> Value:
+    """Apply a sum or a mean. One of quantized operands is rounded from float32, as ONNX defines it.
+
+    ACL's 16-bit multipliers are often a step off, and a network carries such steps onwards and enlarges them.
+    """
+    tensors = [arranged(x, order) for x in operands]
+    if not any(map(is_quantized, operands)):
+        return Value(function(*tensors), order)
+
+    def requantized(spec: Spec, steps: Steps) -> "Tensor":
+        terms = (labelled(x, Spec((), x.dtype, x.spec.scale / spec.scale, x.spec.zero_point)) for x in tensors)
+        return from_steps(function(*terms, out_dtype="float32"), spec, steps)
+
+    result = Value(function(*tensors, out_dtype="float32"), order)
+    return replace(result, requantized=requantized) if all(map(is_quantized, operands)) else result
+
+
 def clamped(x: "Tensor", steps: Steps) -> "Tensor":
     """Clamp a quantized tensor's integers."""
     limits = np.iinfo(x.dtype)
@@ -89,7 +106,7 @@ def clip(x: Any, low: float | None, high: float | None) -> Any:
 
 
 def add(a: Any, b: Any) -> Value:
-    return _folded(a, 1, b) or _folded(b, 1, a) or apply("add", a, b)
+    return _folded(a, 1, b) or _folded(b, 1, a) or linear(acl.add, [a, b], common_order([a, b]))
 
 
 def multiply(a: Any, b: Any) -> Value:

@@ -66,15 +66,12 @@ def test_a_quantized_input_keeps_the_models_scale(tmp_path):
 
 
 def test_every_truncation_is_reported(path):
-    content, whole = path.read_bytes(), read(path).nodes
-    for length in range(1, len(content)):
+    content = path.read_bytes()
+    spare = 4 * (path.suffix == ".tflite")  # a flatbuffer ends in a name's final zero and padding
+    for length in range(8, len(content) - spare):
         path.write_bytes(content[:length])
-        try:
-            cut = read(path)
-        except acl.Error as error:
-            assert "truncated" in str(error) or length < 8
-        else:  # only a name's final zero, or padding, was lost
-            assert length > len(content) - 4 and len(cut.nodes) == len(whole)
+        with pytest.raises(acl.Error, match="truncated"):
+            read(path)
 
 
 def test_any_damaged_byte_gives_a_model_or_an_error(path):

@@ -9,15 +9,16 @@ import acl_tvm as acl
 
 def right(chosen, folder, run):
     """Return the names of the cases that are not refused, having checked their results."""
-    names = set()
+    names, refusals = set(), []
     for case in chosen:
         try:
             results = run(case.network(folder), case.inputs[0])
         except acl.Error as error:
-            assert "unsupported operators" in str(error) or "not supported" in str(error), case.name
+            refusals.append(str(error))
         else:
             case.check(results)
             names.add(case.name)
+    assert all("unsupported operators" in text or "not supported" in text for text in refusals)
     return names
 
 

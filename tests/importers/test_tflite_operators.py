@@ -1,5 +1,7 @@
 """Each TFLite operator against LiteRT's reference kernels."""
 
+from functools import partial
+
 import numpy as np
 import pytest
 from agreement import assert_agrees, assert_close, interpreted
@@ -194,14 +196,19 @@ for dtype, middle in (("int8", 0), ("uint8", 128)):
     out, same = Spec((), dtype, 0.0713, middle + 3), q.spec.reshaped(())
     scales = RANDOM.uniform(0.001, 0.002, 8 if dtype == "int8" else 1).astype("float32")
     bias = quantized(8, scales * np.float32(q.scale), 0, "int32", 0)
+    weights = partial(quantized, scale=scales, zero_point=middle and 140, dtype=dtype)
 
-    def weights(shape, axis):
-        return quantized(shape, scales, middle and 140, dtype, axis)
-
-    case("CONV_2D", [q, weights((8, 3, 3, 4), 0), bias], out, "Conv2D", fusedActivationFunction=RELU6, **WINDOW)
+    case(
+        "CONV_2D",
+        [q, weights((8, 3, 3, 4), axis=0), bias],
+        out,
+        "Conv2D",
+        fusedActivationFunction=RELU6,
+        **WINDOW,
+    )
     case(
         "DEPTHWISE_CONV_2D",
-        [q, weights((1, 3, 3, 8), 3), bias],
+        [q, weights((1, 3, 3, 8), axis=3), bias],
         out,
         "DepthwiseConv2D",
         depthMultiplier=2,
@@ -209,17 +216,18 @@ for dtype, middle in (("int8", 0), ("uint8", 128)):
     )
     case(
         "TRANSPOSE_CONV",
-        [ints(2, 42, 16, 8), weights((8, 3, 3, 4), 0), Given(q), bias],
+        [ints(2, 42, 16, 8), weights((8, 3, 3, 4), axis=0), Given(q), bias],
         out,
         "TransposeConv",
         **WINDOW,
     )
-    case("FULLY_CONNECTED", [q, weights((8, 4), 0), bias], out.reshaped(()), "FullyConnected")
+    case("FULLY_CONNECTED", [q, weights((8, 4), axis=0), bias], out.reshaped(()), "FullyConnected")
     for kind in ("ADD", "SUB", "MUL"):
         case(kind, [Given(q), Given(other)], out, kind.title())
     case("ADD", [q, other], out, "Add", fusedActivationFunction=RELU)
     case("MEAN", [q, ints(1)], Spec((), dtype, 0.011, middle), "Reducer")
-    case("AVERAGE_POOL_2D", [q], same, **POOL)
+    for padding in (SAME, VALID):
+        case("AVERAGE_POOL_2D", [q], same, padding=padding, **POOL)
     case("MAX_POOL_2D", [q], same, fusedActivationFunction=RELU, **POOL)
     case("PAD", [other, ints([1, 0], [2, 3])], other.spec.reshaped(()))
     case("RELU6", [q], out)

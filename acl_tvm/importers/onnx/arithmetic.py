@@ -1,32 +1,26 @@
 """ONNX's elementwise operators and reductions."""
 
 import math
-from dataclasses import replace
 from functools import reduce
 from typing import Any
 
 import numpy as np
 
-import acl_tvm as acl
 from acl_tvm.errors import one_of
 from acl_tvm.importers import operations
 from acl_tvm.importers.nodes import Node, refuse
 from acl_tvm.importers.onnx.table import TABLE, converts, dtype_of
 from acl_tvm.importers.operations import apply, cast
 from acl_tvm.importers.values import (
-    Steps,
     Value,
     along,
-    arranged,
-    is_quantized,
-    labelled,
     number,
     numbers,
     positions,
     real,
     reshape,
 )
-from acl_tvm.spec import Spec, dtype_name
+from acl_tvm.spec import dtype_name
 
 ALIKE = "Abs Ceil Cos Equal Erf Exp Floor Greater IsNaN Less Log Reciprocal Round Sigmoid Sign Sin Sqrt Tanh"
 RENAMED = {"Sub": "subtract", "Neg": "negative", "Where": "select"}
@@ -41,7 +35,7 @@ def activation(x: Any, kind: str, a: float | None = None, b: float | None = None
     return apply("activation", x, kind=kind, a=a, b=b)
 
 
-TABLE["Mul"] = operations.multiply
+TABLE["Add"], TABLE["Mul"] = operations.add, operations.multiply
 TABLE["Sum"] = lambda *xs: reduce(operations.add, xs)
 TABLE["Mean"] = lambda *xs: apply("divide", reduce(operations.add, xs), len(xs))
 TABLE["Min"] = lambda *xs: reduce(lambda a, b: apply("minimum", a, b), xs)
@@ -72,21 +66,6 @@ def elementwise(*operands: Any, node: Node) -> Value:
 def prelu(x: Any, slope: Any, *, node: Node) -> Value:
     """Before opset 7, a vector of slopes ran along the channels."""
     return apply("prelu", x, along(slope, 1, x.ndim) if node.version < 7 and slope.ndim == 1 else slope)
-
-
-@converts("Add")
-def add(a: Any, b: Any) -> Value:
-    """Quantized operands are summed in float32, as ONNX defines; ACL's 16-bit multipliers are often a step off."""
-    total = operations.add(a, b)
-    if not is_quantized(a) or not is_quantized(b):
-        return total
-
-    def requantized(spec: Spec, steps: Steps) -> Any:
-        terms = (arranged(x, total.order) for x in (a, b))
-        terms = (labelled(x, Spec((), x.dtype, x.spec.scale / spec.scale, x.spec.zero_point)) for x in terms)
-        return operations.from_steps(acl.add(*terms, out_dtype="float32"), spec, steps)
-
-    return replace(total, requantized=requantized)
 
 
 @converts("Gelu", "com.microsoft.Gelu")

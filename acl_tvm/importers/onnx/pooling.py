@@ -17,7 +17,6 @@ from acl_tvm.importers.values import (
     Value,
     arranged,
     channels_last,
-    is_quantized,
     numbers,
     real,
     reshape,
@@ -46,8 +45,7 @@ def pool(
         return _norms(function, x, sweep, p)
     if ceil_mode and count_include_pad and max(sweep["dilation"]) > 1:
         raise Error("ONNX and ONNX Runtime disagree on dilations with ceil_mode and count_include_pad")
-    average = partial(function, arranged(x, order), kind="avg", exclude_padding=not count_include_pad)
-    return operations.quantizable(average, order) if is_quantized(x) else Value(average(), order)
+    return operations.linear(partial(function, kind="avg", exclude_padding=not count_include_pad), [x], order)
 
 
 def _norms(function: Any, x: Any, sweep: dict[str, Any], p: int) -> Any:

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 import acl_tvm as acl
-from acl_tvm.importers.operations import clamped
+from acl_tvm.importers.operations import from_steps
 from acl_tvm.importers.values import Steps, Value, arranged, is_quantized, labelled
 from acl_tvm.spec import BYTES, Array, Spec
 
@@ -108,8 +108,8 @@ def mean(spec: Spec, steps: Steps, x: Any, axes: list[int]) -> "Tensor":
 
 def average(spec: Spec, steps: Steps, x: Any, **window: Any) -> "Tensor":
     """Average the stored integers, with halves away from zero. The result has x's scale."""
-    stored = acl.pool2d(labelled(x, Spec((), x.dtype, TIE_BREAK)), "avg", **window, out_scale=1.0)
-    return clamped(labelled(stored, spec), steps)
+    means = acl.pool2d(labelled(x, Spec((), x.dtype, TIE_BREAK)), "avg", **window, out_dtype="float32")
+    return labelled(from_steps(means, Spec((), x.dtype, 1.0), steps), spec)
 
 
 def rescale(spec: Spec, steps: Steps, x: Any) -> "Tensor":
