@@ -97,7 +97,7 @@ def _lstm(o: Operands) -> Call:
     return given(o(1, 4), o(8, 4), o(8, 2))
 
 
-ROIS, BOXES = np.float32([[0, 0, 0, 2, 3]]), np.float32([[0, 0, 1, 1]] * 4)
+ROIS, BOXES = np.array([[0, 0, 0, 2, 3]], "float32"), np.array([[0, 0, 1, 1]] * 4, "float32")
 ENTRIES = [
     Entry("GEMM", "gemm", f"{F} BF16", _product),
     Entry("MatMul", "matmul", f"{FQ} BF16", _product),
@@ -215,7 +215,7 @@ ENTRIES = [
 
 
 def _summary(labels: list[str]) -> str:
-    names = []
+    names: list[str] = []
     for name, members in GROUPS.items():
         if set(members.split()) <= set(labels):
             names, labels = [*names, name], [label for label in labels if label not in members.split()]

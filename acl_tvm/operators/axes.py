@@ -77,8 +77,8 @@ def resized(x: Tensor, shape: Iterable[int], moved: Iterable[int] = ()) -> Spec:
 
 def element(spec: Spec, value: Any, name: str = "value") -> Expr:
     """Return the stored element that stands for a number."""
-    real = value.item() if isinstance(value, np.ndarray | np.generic) and value.size == 1 else value
-    if not isinstance(real, numbers.Real) or (spec.axis is not None and real != 0):
+    real: Any = value.item() if isinstance(value, np.ndarray | np.generic) and value.size == 1 else value
+    if not isinstance(real, int | float) or (spec.axis is not None and real != 0):
         raise Error(f"{name}={value!r:.60} must be one number (0, where each channel has its own scale)")
     with np.errstate(all="ignore"):
         if spec.quantized:

@@ -22,7 +22,7 @@ from acl_tvm.spec import FLOATS, Spec
 
 
 def _tile(sweep: Sweep) -> int:
-    """Return a quick length that is three filters long, or covers the image. The spectra grow with its square."""
+    """Return a quick length of three filters, or that covers the image. The spectra grow with its square."""
     least = min(3 * (sweep.size - 1), sweep.reach)
     return min(factor << (max(least - 1, 0) // factor).bit_length() for factor in (1, 3))
 

@@ -12,9 +12,12 @@ from acl_tvm.operators import elementary
 from acl_tvm.operators.axes import axes_of, axis_of
 from acl_tvm.operators.calling import operator
 from acl_tvm.operators.checks import check_rank, check_type, number, whole
-from acl_tvm.operators.normalization import _channel_axis as channel_axis
-from acl_tvm.operators.normalization import _epsilon as check_epsilon
-from acl_tvm.operators.normalization import batch_normalization, layer_normalization
+from acl_tvm.operators.normalization import (
+    batch_normalization,
+    channel_axis,
+    check_epsilon,
+    layer_normalization,
+)
 from acl_tvm.operators.reductions import fold
 from acl_tvm.operators.results import value
 from acl_tvm.operators.windows import inside
@@ -30,7 +33,7 @@ def instance_normalization(
     epsilon: float = 1e-5,
     layout: str = "NHWC",
 ) -> Tensor:
-    """Normalise each channel of each image by its own mean and variance. gamma and beta are numbers, or (C,)."""
+    """Normalise each channel of each image by its own statistics. gamma and beta are numbers, or (C,)."""
     if x.ndim < 3:
         raise Error(f"x has shape {x.shape}, but needs a batch, channels and at least one spatial axis")
     varying = {

@@ -99,7 +99,7 @@ def non_max_suppression(
         raise Error(f"boxes {boxes.shape} and scores {scores.shape} must be (..., N, 4) and (..., N)")
     if not 0 <= number("iou_threshold", iou_threshold) <= 1:
         raise Error(f"iou_threshold={iou_threshold} must be from 0 to 1")
-    floor = -math.inf if score_threshold is None else number("score_threshold", score_threshold)
+    floor = -math.inf if score_threshold in (None, -math.inf) else number("score_threshold", score_threshold)
     outer, wanted = (
         broadcast_shape(boxes=boxes.shape[:-2], scores=scores.shape[:-1]),
         whole("max_output", max_output),

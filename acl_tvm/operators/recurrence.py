@@ -1,4 +1,4 @@
-"""Apply one step of operators to each item of a sequence, in a kernel whose size does not depend on its length."""
+"""Apply one step of operators along a sequence, in a kernel whose size does not depend on its length."""
 
 from collections.abc import Callable, Sequence
 

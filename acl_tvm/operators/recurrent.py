@@ -4,26 +4,22 @@ import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
-import numpy as np
-
 from acl_tvm.errors import Error
-from acl_tvm.graph.primitives import Expr, clamp, fma, saturate
-from acl_tvm.graph.tensor import Tensor, compute, view
+from acl_tvm.graph.primitives import Expr, clamp, fma
+from acl_tvm.graph.tensor import Tensor, compute
 from acl_tvm.operators import elementary
 from acl_tvm.operators.activations import activate, bounds_of
 from acl_tvm.operators.axes import reals
 from acl_tvm.operators.calling import operator
 from acl_tvm.operators.checks import check_rank, check_type
 from acl_tvm.operators.conversion import cast
-from acl_tvm.operators.fixed_point import Requantizer, quantize_multiplier
 from acl_tvm.operators.matrix import fully_connected
 from acl_tvm.operators.normalization import layer_normalization
-from acl_tvm.operators.qlstm_normalization import qlstm_layer_normalization
 from acl_tvm.operators.recurrence import scan
-from acl_tvm.operators.results import real_stage, step_of
+from acl_tvm.operators.results import real_stage
 from acl_tvm.operators.shaping import fill
 from acl_tvm.operators.slicing import part
-from acl_tvm.spec import BYTES, FLOATS, Shape, Spec
+from acl_tvm.spec import FLOATS, Shape, Spec
 
 Gate = Callable[[str, Tensor], Tensor]  # a gate before its activation, given its letter and the cell state
 
@@ -34,7 +30,7 @@ def _check_shapes(**operands: tuple[Tensor | None, Shape]) -> None:
             raise Error(f"{name} has shape {given.shape}, but with the other operands must be {shape}")
 
 
-def _check_layer(x: Tensor, w: Tensor, r: Tensor, bias: Tensor | None, h0: Tensor | None) -> Shape:
+def check_layer(x: Tensor, w: Tensor, r: Tensor, bias: Tensor | None, h0: Tensor | None) -> Shape:
     """Return the shape of the output state."""
     if x.ndim not in (2, 3):
         raise Error(f"x has shape {x.shape}, but must be one step (B, I) or a sequence (T, B, I)")
@@ -70,7 +66,7 @@ def rnn(
     activation: Any = "tanh",
 ) -> Tensor:
     """h = activation(x @ w.T + h @ r.T + bias), for w (H, I) and r (H, H). It returns h after each step."""
-    state = _check_layer(x, w, r, bias, h0)
+    state = check_layer(x, w, r, bias, h0)
     _check_shapes(r=(r, (state[1], state[1])))
     bounds_of(activation)
     r, h0 = _floats(x, r=r, h0=h0)
@@ -83,7 +79,7 @@ def rnn(
     return _like(x, scan(step, inputs, [fill(state, 0) if h0 is None else h0]))[0]
 
 
-class _Cell:
+class Cell:
     """The gates of an LSTM, and what they do to the cell state. Three gates are f, c and o, with i = 1 - f."""
 
     def __init__(self, r: Tensor, projection: Tensor | None, cell_clip: float | None) -> None:
@@ -134,11 +130,12 @@ class _Cell:
         return h, cell
 
 
-def _limits(projection_clip: float | None) -> tuple[float, float] | None:
+def clipping(projection_clip: float | None) -> Any:
+    """Return the activation that follows a projection."""
     if projection_clip is None:
         return None
     (limit,) = reals("projection_clip", projection_clip, 1)
-    return -limit, limit
+    return "clip", -limit, limit
 
 
 @operator
@@ -163,7 +160,7 @@ def lstm(
     With 3H rows, the input gate is 1 - f. `peepholes` stacks i, f and o. With `layer_norm` (4H,), each gate is
     normalised and multiplied by it before the bias is added. States that are not given start at 0.
     """
-    state, cell = _check_layer(x, w, r, bias, h0), _Cell(r, projection, cell_clip)
+    state, cell = check_layer(x, w, r, bias, h0), Cell(r, projection, cell_clip)
     options = {
         "peepholes": peepholes,
         "layer_norm": layer_norm,
@@ -175,7 +172,7 @@ def lstm(
     r, bias, h0, c0, peepholes, layer_norm, projection, projection_bias = _floats(
         x, r=r, bias=bias, h0=h0, c0=c0, **options
     )
-    limits = _limits(projection_clip)
+    clip = clipping(projection_clip)
 
     def step(given: Tensor, h: Tensor, c: Tensor) -> tuple[Tensor, Tensor]:
         fed = fully_connected(h, r)
@@ -193,110 +190,10 @@ def lstm(
 
         h, c = cell.step(gate, c, activation, Spec(()))
         if projection is not None:
-            h = fully_connected(h, projection, projection_bias, activation=limits and ("clip", *limits))
+            h = fully_connected(h, projection, projection_bias, activation=clip)
         return h, c
 
     inputs = fully_connected(x, w, bias if layer_norm is None else None, out_dtype="float32")
     starts = fill(state, 0) if h0 is None else h0, fill((state[0], cell.size), 0) if c0 is None else c0
     h, c = _like(x, scan(step, inputs, starts))
-    return h, c
-
-
-def _rescaler(*factors: Any, to: Any) -> Requantizer:
-    """Bring int32 sums whose scale is the product of `factors` to another scale."""
-    multipliers = np.atleast_1d(math.prod(np.float32(factor) for factor in factors) / np.float32(to))
-    return Requantizer(*quantize_multiplier(multipliers), 0, "int32", (-(2**28), 2**28))
-
-
-def _one_scale(name: str, x: Tensor) -> Tensor:
-    scales = np.unique(x.spec.scale)  # type: ignore[arg-type]
-    if len(scales) > 1:
-        raise Error(f"{name} has {len(scales)} scales within one gate, but may have one for each gate")
-    return view(x, Spec(x.shape, x.dtype, scales[0], x.spec.zero_point))
-
-
-@operator
-def qlstm(
-    x: Tensor,
-    w: Tensor,
-    r: Tensor,
-    bias: Tensor | None = None,
-    h0: Tensor | None = None,
-    c0: Tensor | None = None,
-    *,
-    peepholes: Tensor | None = None,
-    layer_norm: Tensor | None = None,
-    projection: Tensor | None = None,
-    projection_bias: Tensor | None = None,
-    cell_clip: float | None = None,
-    projection_clip: float | None = None,
-    gate_scales: Any = 2.0**-12,
-    hidden_scale: float = 2.0**-7,
-    hidden_zero_point: int = 0,
-) -> tuple[Tensor, Tensor]:
-    """`lstm` for 8-bit x, h and weights, int32 biases, and int16 c, peepholes and layer_norm; all are quantized.
-
-    The results have the scales of h0 and c0, by default 2**-7 and 2**-11. Weights may have a scale for each row.
-    The gates are int16 on `gate_scales` (one, or one each). A projection reads int8 on `hidden_scale`.
-    """
-    state, cell = _check_layer(x, w, r, bias, h0), _Cell(r, projection, cell_clip)
-    options = {
-        "peepholes": peepholes,
-        "layer_norm": layer_norm,
-        "projection": projection,
-        "projection_bias": projection_bias,
-    }
-    cell.check(state, c0=c0, **options)
-    h0 = (
-        fill(state, 0, x.dtype, scale=2.0**-7, zero_point=128 * (x.dtype == "uint8"))
-        if h0 is None and x.dtype in BYTES
-        else h0
-    )
-    c0 = fill((state[0], cell.size), 0, "int16", scale=2.0**-11) if c0 is None else c0
-    for name, each in {"x": x, "w": w, "r": r, "h0": h0, "c0": c0, **options}.items():
-        wide = name in ("c0", "peepholes", "layer_norm")
-        if each is not None and name != "projection_bias":
-            check_type(name, each, ["int16"] if wide else BYTES)
-            if not each.spec.quantized or (wide and each.spec.zero_point):
-                raise Error(f"{name} is {each.spec}, but needs a scale{' and a zero point of 0' * wide}")
-    assert h0 is not None
-    scales, limits = reals("gate_scales", gate_scales, len(cell.gates)), _limits(projection_clip)
-    by_row, bias = np.repeat(scales, cell.size), fill(r.shape[:1], 0, "int32") if bias is None else bias
-    from_x, from_h = (_rescaler(step_of(a.spec), b.spec.scale, to=by_row) for a, b in ((x, w), (h0, r)))
-    hidden = h0.spec if projection is None else Spec((), "int8", hidden_scale, hidden_zero_point)
-
-    def step(given: Tensor, h: Tensor, c: Tensor) -> tuple[Tensor, Tensor]:
-        fed = fully_connected(h, r)
-        sums = compute(fed.spec, lambda item, n: given(item, n) + from_h(fed(item, n), n))
-
-        def gate(letter: str, c: Tensor) -> Tensor:
-            plain, scale = cell.of(sums, letter), scales[cell.gates.index(letter)]
-            weights = None if peepholes is None or letter == "c" else cell.of(peepholes, letter, cell.peeping)
-            peep = weights is not None and _rescaler(step_of(c.spec), weights.spec.scale, to=scale)
-
-            def total(item: Expr, n: Expr) -> Expr:
-                seen = (
-                    peep(c(item, n).astype("int32") * weights(n).astype("int32"), n)
-                    if peep and weights is not None
-                    else 0
-                )
-                return saturate(plain(item, n) + seen, "int16")
-
-            narrow = compute(Spec(c.shape, "int16", scale), total)
-            if layer_norm is None:
-                return narrow
-            return qlstm_layer_normalization(
-                narrow, _one_scale("layer_norm", cell.of(layer_norm, letter)), cell.of(bias, letter)
-            )
-
-        out, c = cell.step(gate, c, "tanh", hidden)
-        if projection is None:
-            return out, c
-        result = {"out_scale": h.spec.scale, "out_zero_point": h.spec.zero_point, "out_dtype": h.dtype}
-        return fully_connected(
-            out, projection, projection_bias, activation=limits and ("clip", *limits), **result
-        ), c
-
-    raw = fully_connected(x, w, bias if layer_norm is None else None)
-    h, c = scan(step, compute(raw.spec, lambda *at: from_x(raw(*at), at[-1])), (h0, c0))
     return h, c

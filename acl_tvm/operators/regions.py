@@ -201,7 +201,9 @@ def roi_align(
             tirx.all(at >= -1.0, at <= float(extent))
             for at, extent in zip(point, image.shape[1:3], strict=True)
         )
-        return tirx.Select(tirx.all(*near), _bilinear(image, regions.batch(r), *point, channel), 0.0)
+        return tirx.Select(
+            tirx.all(*near), _bilinear(image, regions.batch(r), point[0], point[1], channel), 0.0
+        )
 
     sums = _pooled(counts, limits, image.shape[3], sample, maximum=False)
     spec = result_spec([x], sums.shape, Wanted(out_scale, out_zero_point, out_dtype), x.spec, x.dtype)

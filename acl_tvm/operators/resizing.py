@@ -178,6 +178,10 @@ def _axes(x: Tensor, size: Any, scales: Any, layout: str) -> dict[int, Axis]:
     else:
         scaled = [extent * scale for extent, scale in zip(inputs, reals("scales", scales, 2), strict=True)]
     outputs = per_axis("size", [math.floor(each) for each in scaled] if size is None else size, 2, low=0)
+    if any(abs(count - each) > 1 for count, each in zip(outputs, scaled, strict=True)):
+        raise Error(
+            f"size={size!r} must be {inputs} times scales={scales!r}, rounded; or give only one of them"
+        )
     if not all(inputs) and all(outputs):
         raise Error(f"x has shape {x.shape}, with no pixels from which to make {outputs}")
-    return {at: Axis(*axis) for at, *axis in zip(places, inputs, outputs, scaled, strict=True)}
+    return dict(zip(places, map(Axis, inputs, outputs, scaled), strict=True))

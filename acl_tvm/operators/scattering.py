@@ -26,7 +26,7 @@ FUNCTIONS = {"add": add, "subtract": sub, "multiply": mul, "min": tirx.Min, "max
 def _scattered(
     x: Tensor, updates: Tensor, function: str, split: Shape, target: Callable[[Expr, Expr], Expr]
 ) -> Tensor:
-    """See x as (batches, rows, columns), and merge each batch's row u of `updates` into its row target(b, u)."""
+    """See x as (batches, rows, columns), and merge row (b, u) of `updates` into row (b, target(b, u))."""
     one_of("function", function, ["update", *(FUNCTIONS if x.dtype != "bool" else ())])
     if not alike(x.spec, updates.spec):
         raise Error(f"updates is {updates.spec}, but must have the type and the one scale of x, {x.spec}")

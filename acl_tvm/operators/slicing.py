@@ -25,10 +25,10 @@ def part(x: Tensor, ranges: Mapping[int, range]) -> Tensor:
     kept = [ranges.get(axis, range(extent)) for axis, extent in enumerate(x.shape)]
     if kept == list(map(range, x.shape)):
         return x
-    scale = x.spec.scale
+    scale: Any = x.spec.scale
     if isinstance(scale, tuple) and x.spec.axis is not None:
         scale = [scale[index] for index in kept[x.spec.axis]] or scale[0]
-    spec = replace(x.spec, shape=tuple(map(len, kept)), scale=scale)  # type: ignore[arg-type]
+    spec = replace(x.spec, shape=tuple(map(len, kept)), scale=scale)
     steps = [(each.start, each.step if len(each) > 1 else 0) for each in kept]
     return compute(spec, lambda *at: x(*(start + i * step for i, (start, step) in zip(at, steps, strict=True))))
 
@@ -81,7 +81,7 @@ def stack(xs: Sequence[Tensor], axis: int = 0) -> Tensor:
     if len(shapes := dict.fromkeys(x.shape for x in xs)) > 1:
         raise Error(f"xs has the shapes {', '.join(map(str, shapes))}, but all must be equal")
     axis = axis_of(axis, xs[0].ndim + 1)
-    return concatenate([expand_dims(x, axis) for x in xs], axis=axis)  # type: ignore[no-any-return]
+    return concatenate([expand_dims(x, axis) for x in xs], axis=axis)
 
 
 @operator

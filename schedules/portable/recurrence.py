@@ -1,4 +1,4 @@
-"""A whole sequence in one kernel. A thread, or a work-group, takes a few batch items through all of its steps."""
+"""A whole sequence in one kernel. A thread, or a work-group, takes a few batch items through every step."""
 
 import math
 from collections.abc import Iterator, Sequence

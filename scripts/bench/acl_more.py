@@ -1,4 +1,4 @@
-"""More of Arm Compute Library behind acl_tvm's names: a sample of each family beyond products and convolutions."""
+"""More of Arm Compute Library behind acl_tvm's names: a sample of each further family."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -91,7 +91,9 @@ class MoreScript(AclScript):
         return self._call("conv3d", [x, w.transpose(1, 2, 3, 4, 0), bias], out, layout="NDHWC", pad=padding)
 
     def rnn(self, x: Tensor, w: Operand, r: Any, bias: Operand, h: Tensor) -> Tensor:
-        return self._call("rnn", [x, w, r.T, bias, h], h.spec, "tanh")
+        result = self._call("rnn", [x, w, r.T, bias, h], h.spec, "tanh")
+        self.lines = [line.replace("NHWC", "NCHW") for line in self.lines]  # it finds a matrix's axes by layout
+        return result
 
     def roi_align(self, x: Tensor, rois: Tensor, size: int, sampling_ratio: int) -> Tensor:
         out = _like(x, (rois.spec.shape[0], size, size, x.spec.shape[3]))

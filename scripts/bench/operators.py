@@ -64,7 +64,9 @@ def elementwise(n: int) -> Iterator[Pair]:
         draw(n, n, dtype="uint8", seed=1),
         a > b,
     )
-    for op in "add subtract multiply divide minimum maximum equal not_equal less less_equal greater greater_equal".split():
+    for op in "add subtract multiply divide minimum maximum".split():
+        yield alike(op, getattr(np, op), a, b)
+    for op in "equal not_equal less less_equal greater greater_equal".split():
         yield alike(op, getattr(np, op), a, b)
     for op in "abs negative square sign floor ceil trunc round exp sin cos tanh isnan".split():
         yield alike(op, getattr(np, op), a)
@@ -154,14 +156,10 @@ def _image(n: int, channels: int | None = None) -> Array:
 def moving(n: int) -> Iterator[Pair]:
     x, image, rows = draw(n, n), _image(n), _indices(n, n)
     side, channels = image.shape[2:]
-    for op, options in {
-        "reshape": {"shape": -1},
-        "flatten": {},
-        "squeeze": {},
-        "expand_dims": {"axis": 0},
-        "copy": {},
-    }.items():
-        yield alike(op, np.copy, image, **options)
+    yield alike("reshape", np.copy, image, shape=-1)
+    yield alike("expand_dims", np.copy, image, axis=0)
+    for op in "flatten squeeze copy".split():
+        yield alike(op, np.copy, image)
     yield ours("fill", shape=(n, n), value=1), numpy(np.ones, (n, n), "float32")
     yield alike("broadcast_to", lambda x: np.broadcast_to(x, (n, n)).copy(), x[0], shape=(n, n))
     for each in x, draw(n, n, dtype="uint8"):
@@ -218,7 +216,8 @@ def moving(n: int) -> Iterator[Pair]:
 
 
 def windowed(n: int) -> Iterator[Pair]:
-    image, window = _image(n), {"kernel_shape": [2, 2], "strides": [2, 2]}
+    image = _image(n)
+    window: dict[str, Any] = {"kernel_shape": [2, 2], "strides": [2, 2]}
     side, volume = image.shape[1], image.reshape(1, 4, -1, image.shape[2] // 2, image.shape[3])
     yield ours("pool2d", image, kind="max", size=2, note="max"), imaged("MaxPool", image, **window)
     yield (
@@ -232,16 +231,17 @@ def windowed(n: int) -> Iterator[Pair]:
     first = np.moveaxis(image, -1, 1).copy()
     peaks, places = session("MaxPool", first, outputs=2, **window)()
     yield (
-        ours("max_unpool2d", peaks, places, size=side, layout="NCHW"),
+        ours("max_unpool2d", peaks, places.astype("int32"), size=side, layout="NCHW"),
         onnx("MaxUnpool", peaks, places, live=2, **window),
     )
-    twice, small, photo = np.float32([1, 1, 2, 2]), _image(n // 2), _image(4 * n, 3)
+    twice, small, photo = np.array([1, 1, 2, 2], "float32"), _image(n // 2), _image(4 * n, 3)
     for method, mode in {"nearest": "nearest", "bilinear": "linear"}.items():
         yield (
             ours("resize", small, scales=2, method=method, note=method),
             imaged("Resize", small, None, twice, mode=mode),
         )
-        planes, options = first[:, :16], {"method": method, "layout": "NCHW", "note": f"{method} NCHW"}
+        planes = first[:, :16]
+        options: dict[str, Any] = {"method": method, "layout": "NCHW", "note": f"{method} NCHW"}
         yield ours("resize", planes, scales=2, **options), onnx("Resize", planes, None, twice, mode=mode)
     shrunk = np.array([1, 3, side + 3, side + 3])
     yield (
@@ -299,7 +299,7 @@ def recurrent(n: int) -> Iterator[Pair]:
             "LSTM", x, *[w.reshape(4, size, size)[[0, 3, 1, 2]].reshape(1, -1, size)] * 2, hidden_size=size
         )
         yield ours("lstm", x, fixed=(w, w)), peer
-        steps = draw(4 * size, size, dtype="int8", scale=2.0**-10)
+        steps = acl.Quantized(draw(4 * size, size, dtype="int8").values, 2.0**-10)
         yield ours("qlstm", draw(*x.shape, dtype="int8"), fixed=(steps, steps)), peer._replace(as_ours=None)
 
 
@@ -316,12 +316,12 @@ def detecting(n: int) -> Iterator[Pair]:
     boxes = np.hstack([corner, corner + 100])
 
     def chosen(wanted: int, classes: int) -> Peer:
-        limits = np.array([wanted]), np.float32([0.5]), np.float32([0.3])
+        limits = np.array([wanted]), np.array([0.5], "float32"), np.array([0.3], "float32")
         return onnx("NonMaxSuppression", boxes[None], scores[:, :classes], *limits, live=2, same=False)
 
     def priors() -> Array:
         centres = (np.indices((side, side), "float32")[::-1].reshape(2, -1, 1).T + 0.5) / side
-        halves = np.float32([[0.1, 0.1], [0.14, 0.07], [0.07, 0.14]])[:, None]
+        halves = np.array([[0.1, 0.1], [0.14, 0.07], [0.07, 0.14]], "float32")[:, None]
         return np.stack(
             [corners := np.concatenate([centres - halves, centres + halves], -1), np.full_like(corners, 0.1)]
         )
@@ -330,7 +330,8 @@ def detecting(n: int) -> Iterator[Pair]:
     yield alike("bounding_box_transform", _decode, boxes, deltas, image_size=512)
     yield ours("prior_box", grid=side, image_size=300, min_sizes=60, aspect_ratios=2), numpy(priors, same=False)
     # These two have no peer, so they are held to the time of their suppression alone.
-    by_box, thresholds = scores.swapaxes(1, 2).copy(), {"iou_threshold": 0.5, "score_threshold": 0.3}
+    by_box = scores.swapaxes(1, 2).copy()
+    thresholds: dict[str, Any] = {"iou_threshold": 0.5, "score_threshold": 0.3}
     anchors = np.hstack([corner, np.full_like(corner, 100)])
     yield (
         ours(
@@ -339,7 +340,12 @@ def detecting(n: int) -> Iterator[Pair]:
         chosen(100, 1),
     )
     maps = scores[0, 0].reshape(1, side, side, 4), deltas.reshape(1, side, side, 16) / 4
-    options = {"image_size": 512, "iou_threshold": 0.5, "pre_nms_top_n": 1000, "post_nms_top_n": 100}
+    options: dict[str, Any] = {
+        "image_size": 512,
+        "iou_threshold": 0.5,
+        "pre_nms_top_n": 1000,
+        "post_nms_top_n": 100,
+    }
     yield ours("generate_proposals", *maps, fixed=(boxes[:4] / 4,), **options), chosen(100, 1)
 
 

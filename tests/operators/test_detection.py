@@ -1,4 +1,4 @@
-"""Top-k, non-maximum suppression and the detection operators, against ONNX Runtime, LiteRT and their formulas."""
+"""Top-k, non-maximum suppression and detection, against ONNX Runtime, LiteRT and their formulas."""
 
 import flatbuffers
 import numpy as np
@@ -62,10 +62,17 @@ def test_non_max_suppression(target, wide):
     boxes, scores = random((2, 150, 4)), random((2, 3, 150))
     boxes[:, :9, 2] = boxes[:, :9, 0]  # no area
     cases = [
-        case(acl.non_max_suppression, boxes[:, None], scores, max_output=wanted, iou_threshold=iou, score_threshold=floor,
-             gives=suppressed(boxes, scores, wanted, iou, floor))
+        case(
+            acl.non_max_suppression,
+            boxes[:, None],
+            scores,
+            max_output=wanted,
+            iou_threshold=iou,
+            score_threshold=floor,
+            gives=suppressed(boxes, scores, wanted, iou, floor),
+        )
         for wanted, iou, floor in [(37, 0.3, None), (160, 0.1, 0.5), (2, 0.5, 9.0)]
-    ]  # fmt: skip
+    ]
     check(share(cases, target, wide), target)
 
 
@@ -101,13 +108,30 @@ def litert_detections(inputs, **options):
 def test_detection_post_process(regular, labels, target):
     inputs = random((1, 60, 4)), random((1, 60, 4), seed=1), abs(random((60, 4))) / 3 + np.float32(0.2)
     *expected, count = litert_detections(
-        inputs, max_detections=25, max_classes_per_detection=labels, detections_per_class=4, use_regular_nms=regular,
-        nms_score_threshold=0.9, nms_iou_threshold=0.3, num_classes=3, y_scale=10.0, x_scale=10.0, h_scale=5.0, w_scale=5.0,
-    )  # fmt: skip
+        inputs,
+        max_detections=25,
+        max_classes_per_detection=labels,
+        detections_per_class=4,
+        use_regular_nms=regular,
+        nms_score_threshold=0.9,
+        nms_iou_threshold=0.3,
+        num_classes=3,
+        y_scale=10.0,
+        x_scale=10.0,
+        h_scale=5.0,
+        w_scale=5.0,
+    )
     program = acl.build(
-        acl.detection_post_process, *(acl.Spec(x.shape) for x in inputs), max_detections=25, score_threshold=0.9, target=target,
-        iou_threshold=0.3, max_classes_per_detection=labels, regular_nms=regular, detections_per_class=4,
-    )  # fmt: skip
+        acl.detection_post_process,
+        *(acl.Spec(x.shape) for x in inputs),
+        max_detections=25,
+        score_threshold=0.9,
+        target=target,
+        iou_threshold=0.3,
+        max_classes_per_detection=labels,
+        regular_nms=regular,
+        detections_per_class=4,
+    )
     *results, found = program.on(guard=True)(*inputs)
     assert 3 < found == count < 25
     used = int(count[0]) * labels
@@ -128,22 +152,36 @@ def moved(boxes, deltas, image):
 
 
 @on_every_target
-def test_anchors_and_their_decoding(target):
+def test_anchors_and_their_decoding(target, wide):
     boxes, deltas = np.sort(abs(random((13, 2, 2))) * 30, 1).reshape(13, 4), random((13, 3, 4))
     shapes = [(30, 30), (60, 60), (30 * 2**0.5, 30 / 2**0.5), (30 / 2**0.5, 30 * 2**0.5)]
     priors = [
         [(x - w / 2) / 90, (y - h / 2) / 100, (x + w / 2) / 90, (y + h / 2) / 100]
-        for y in (25, 75) for x in (15, 45, 75) for w, h in shapes
-    ]  # fmt: skip
+        for y in (25, 75)
+        for x in (15, 45, 75)
+        for w, h in shapes
+    ]
     priors = np.float32([np.clip(priors, 0, 1), [[0.1, 0.1, 0.2, 0.2]] * 24])
     expected = 2 * moved(boxes / 2, deltas / [2, 2, 4, 4], (30, 40)).reshape(13, 12)
     options = {"image_size": (60, 80), "weights": (2, 2, 4, 4), "scale": 2, "apply_scale": True}
+    steps, moves = acl.Quantized((boxes * 8).astype("uint16"), 0.125), quantized((13, 4), "uint8", 0.01, 128)
+    exact = moved(real(steps), real(moves)[:, None], (60, 80))[:, 0]
     cases = [
-        case(acl.prior_box, grid=(2, 3), image_size=(100, 90), min_sizes=30, max_sizes=120, aspect_ratios=[1, 2],
-             clip=True, variances=(0.1, 0.1, 0.2, 0.2), gives=priors),
+        case(acl.bounding_box_transform, steps, moves, image_size=(60, 80), gives=exact),
+        case(
+            acl.prior_box,
+            grid=(2, 3),
+            image_size=(100, 90),
+            min_sizes=30,
+            max_sizes=120,
+            aspect_ratios=[1, 2],
+            clip=True,
+            variances=(0.1, 0.1, 0.2, 0.2),
+            gives=priors,
+        ),
         case(acl.bounding_box_transform, boxes, deltas.reshape(13, 12), **options, gives=expected, within=1e-5),
-    ]  # fmt: skip
-    check(cases, target)
+    ]
+    check(share(cases, target, wide), target)
 
 
 @pytest.mark.parametrize(

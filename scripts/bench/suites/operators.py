@@ -1,22 +1,19 @@
-"""Every operator by the clock, on one thread, against NumPy or ONNX Runtime; a sample on the model, against ACL."""
+"""Every operator by the clock against NumPy or ONNX Runtime, and a sample on the model against ACL."""
 
-import timeit
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from functools import partial
 from typing import Any
 
 import numpy as np
 from threadpoolctl import threadpool_limits
 
-from bench import model, operators
+from bench import clock, model, operators
 from bench.cases import Case, difference, draw, values_of
 from bench.operators import Peer, ours
 from bench.suites import Options, Row
 
 GOAL, FLOOR = 1.5, 0.8
 BANDWIDTH = 0.6  # of a plain copy's, for large transposes and copies
-SAMPLE_SECONDS = 0.001  # short, so that some samples escape the scheduler
-SAMPLES = 15
 
 
 def run(options: Options) -> Iterator[Row]:
@@ -31,16 +28,6 @@ def run(options: Options) -> Iterator[Row]:
     yield from model.compare("operators against ACL", GOAL, _sample(), options, FLOOR)
 
 
-def _least(*calls: Callable[[], Any]) -> list[float]:
-    """Return each call's least seconds. They take turns, so that all meet the same noise."""
-    counts = [int(SAMPLE_SECONDS / min(timeit.repeat(call, number=1, repeat=3))) + 1 for call in calls]
-    rounds = [
-        [timeit.timeit(call, number=n) / n for call, n in zip(calls, counts, strict=True)]
-        for _ in range(SAMPLES)
-    ]
-    return list(np.min(rounds, 0))
-
-
 def _first(result: Any) -> Any:
     return values_of(result[0] if isinstance(result, tuple | list) else result)
 
@@ -49,8 +36,8 @@ def _timed(group: str, case: Case, peer: Peer) -> Row:
     """Both sides are called from Python, and allocate their results."""
     call, theirs = partial(case.build(), *case.inputs), peer.start()
     problem = difference(_first(call()), peer.as_ours(_first(theirs()))) if peer.as_ours else None
-    mine, other = _least(call, theirs)
-    return Row(group, case.name, "clock, 1 thread", "the peer", mine, other, "s", GOAL, FLOOR, problem=problem)
+    mine, other = clock.race(call, theirs)
+    return Row(group, case.name, clock.instrument(), "the peer", mine, other, "s", GOAL, FLOOR, problem=problem)
 
 
 def _bandwidth(options: Options) -> Iterator[Row]:
@@ -68,10 +55,10 @@ def _bandwidth(options: Options) -> Iterator[Row]:
         if options.wants(group, case.name):
             program, (x,) = case.build(), case.inputs
             out = program(x)
-            mine, copy = _least(
+            mine, copy = clock.race(
                 partial(program, x, out=out), partial(np.copyto, out.reshape(x.shape), values_of(x))
             )
-            yield Row(group, case.name, "clock, 1 thread", "a copy", mine, copy, "s", BANDWIDTH, BANDWIDTH)
+            yield Row(group, case.name, clock.instrument(), "a copy", mine, copy, "s", BANDWIDTH, BANDWIDTH)
 
 
 def _sample() -> Iterator[Case]:
