@@ -17,7 +17,6 @@ from acl_tvm.importers.values import (
     along,
     arranged,
     is_quantized,
-    known,
     labelled,
     real,
     reshape,
@@ -71,7 +70,7 @@ class Layer:
             return total if w_zero is None else _less(total, w_zero, self.function(x, w_ones, None))
 
         total = against(x, bias)
-        return total if x_zero is None else _less(total, x_zero, against(x_ones, None))  # type: ignore[no-any-return]
+        return total if x_zero is None else _less(total, x_zero, against(x_ones, None))
 
     def _floats(self, w: Any, bias: Any) -> Value:
         def rescaled(scale: Array, shift: Array) -> Value | None:
@@ -99,7 +98,7 @@ def _integers(x: Any, axis: int | None) -> Any:
 
 
 def _with_room(w: Scaled, bias: Any, axis: int) -> tuple[Scaled, Any]:
-    """Double the step of channels whose bias fills int32. Quantizers leave such, where the weights are all but 0."""
+    """Double the step of channels whose bias fills int32, as it may where the weights are all but zero."""
     if not isinstance(bias, Scaled) or bias.zero_point.any():
         return w, bias
     factor = np.where(np.abs(bias.values.astype("int64")) > LARGEST_BIAS, np.float32(2), np.float32(1))
@@ -196,18 +195,8 @@ def spatial(operator: Callable[[int], Any], window: dict[str, Sequence[Any]], **
     def on_one_row(*operands: Any, **more: Any) -> Any:
         operands = tuple(acl.expand_dims(x, 1) if getattr(x, "ndim", 0) == 3 else x for x in operands)
         results = operator(2)(*operands, **rows, **options, **more)
-        return (
-            tuple(acl.squeeze(each, 1) for each in results)
-            if isinstance(results, tuple)
-            else acl.squeeze(results, 1)
-        )
+        if isinstance(results, tuple):
+            return tuple(acl.squeeze(each, 1) for each in results)
+        return acl.squeeze(results, 1)
 
     return on_one_row
-
-
-def batch_normalization(x: Any, gamma: Any, beta: Any, mean: Any, variance: Any, epsilon: float) -> Value:
-    """Normalise axis 1, as a scale and a shift that fold into the layer before where they can."""
-    parts = (known("statistics", each).astype("float64") for each in (gamma, beta, mean, variance))
-    gamma, beta, mean, variance = (along(each, min(1, x.ndim - 1), x.ndim) for each in parts)
-    scale = gamma / np.sqrt(variance + epsilon)
-    return operations.add(operations.multiply(x, scale.astype(x.dtype)), (beta - mean * scale).astype(x.dtype))

@@ -1,20 +1,18 @@
-"""What every imported model is: its inputs and their dimensions, and a function that traces its nodes."""
+"""What every imported model is: a function that traces its nodes, and says what it cannot."""
 
 import hashlib
 import os
 from abc import ABC, abstractmethod
 from collections import Counter, defaultdict
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
 import acl_tvm as acl
 from acl_tvm.errors import Error
-from acl_tvm.importers import values
+from acl_tvm.importers.inputs import Input, specs_for
 from acl_tvm.importers.nodes import Key, Node
 from acl_tvm.importers.values import Operand, Value
 from acl_tvm.spec import Spec, as_array, spec_of
@@ -22,21 +20,6 @@ from acl_tvm.spec import Spec, as_array, spec_of
 KEPT_PROGRAMS = 8
 # What a converter trips over when a file's node breaks its format's rules.
 MALFORMED = (ArithmeticError, AttributeError, LookupError, MemoryError, RuntimeError, TypeError, ValueError)
-
-
-@dataclass(frozen=True)
-class Input:
-    key: Key
-    name: str
-    kind: Spec  # its type and quantization
-    dimensions: (
-        tuple[int | str | None, ...] | None
-    )  # each fixed, symbolic or open; None if even the rank is open
-    default: tuple[int, ...] | None = None
-
-    def __str__(self) -> str:
-        extents = ("?" if extent is None else str(extent) for extent in self.dimensions or ())
-        return f"{self.name!r} {self.kind.dtype}[{'...' if self.dimensions is None else ', '.join(extents)}]"
 
 
 class Network(ABC):
@@ -78,7 +61,7 @@ class Network(ABC):
         """Return the nodes of kinds that cannot be converted, whatever the shapes."""
 
     @abstractmethod
-    def _convert(self, node: Node, operands: Sequence[Any]) -> Sequence[Operand]: ...
+    def _convert(self, node: Node, operands: Sequence[Any]) -> Sequence[Any]: ...
 
     @abstractmethod
     def _result(self, value: Operand) -> Any:
@@ -100,42 +83,12 @@ class Network(ABC):
 
     def specs_for(self, shapes: Mapping[str, int | Sequence[int]]) -> list[Spec]:
         """Return the inputs, given the extents of symbolic dimensions or the shapes of inputs, by name."""
-        symbols = {extent: 0 for each in self.inputs for extent in each.dimensions or () if type(extent) is str}
-        for name in shapes.keys() - {*symbols, *self.input_names}:
-            known = ", ".join(map(repr, [*symbols, *self.input_names]))
-            raise Error(f"{self.__name__} has no dimension or input named {name!r}; it has {known}")
-        extents: dict[str, Any] = {name: shapes[name] for name in symbols if name in shapes}
-        for name, extent in extents.items():
-            if not isinstance(extent, int | np.integer):
-                raise Error(f"the dimension {name!r} must be one whole number, not {extent!r}")
-        given = {each: Spec(shapes[each.name]).shape for each in self.inputs if each.name in shapes}
-        for each, shape in given.items():
-            self._check_shape(each, shape)
-            named = zip(each.dimensions or (), shape, strict=False)
-            extents = {symbol: extent for symbol, extent in named if isinstance(symbol, str)} | extents
-        specs, missing = [], []
-        for each in self.inputs:
-            known_shape = given.get(each, each.default)
-            wanted = (None,) if each.dimensions is None else each.dimensions
-            found = [extents.get(extent) if isinstance(extent, str) else extent for extent in wanted]
-            if known_shape is None and None in found:
-                missing.append(each)
-            else:
-                specs.append(each.kind.reshaped(tuple(found) if known_shape is None else known_shape))  # type: ignore[arg-type]
-        if missing:
-            names = [name for name in symbols if name not in extents]
-            options = [f"{name}=1" for name in names] or [f"{missing[0].name}=1x..."]
-            raise Error(
-                f"{self.__name__} leaves {' and '.join(map(repr, names)) or 'dimensions'} open, in "
-                f"{', '.join(map(str, missing))}; give build a Spec for each input, or pass "
-                + " ".join(f"--shape {option}" for option in options)
-            )
-        return specs
+        return specs_for(self.inputs, shapes)
 
     def checked(self) -> "Network":
         """Refuse a model with operators that we lack."""
         if unsupported := self._unsupported():
-            if all(each.default or _static(each.dimensions) for each in self.inputs):
+            if all(each.shape({}) is not None for each in self.inputs):
                 acl.validate(self)  # which also finds the options that we lack
             raise self._refusal(dict.fromkeys(unsupported, ""))
         return self
@@ -152,7 +105,7 @@ class Network(ABC):
         )
         if not TRACING.get():
             return self._program(*map(spec_of, inputs))(*inputs)
-        known = {each.key: self._admit(each, x) for each, x in zip(self.inputs, inputs, strict=True)}
+        known = {each.key: each.admit(x) for each, x in zip(self.inputs, inputs, strict=True)}
         known = self._constants() | known
         if failures := self._run(self.nodes, known, self.outputs, set(self._unsupported())):
             raise self._refusal(failures)
@@ -160,23 +113,6 @@ class Network(ABC):
             raise Error(f"{self.path} is damaged: nothing computes its output {key!r}")
         results = tuple(self._result(known[key]) for key in self.outputs)
         return results if len(results) > 1 else results[0]
-
-    def _check_shape(self, each: Input, shape: Sequence[int]) -> None:
-        if each.dimensions is None:
-            return
-        pairs = zip(each.dimensions, shape, strict=False)
-        if len(shape) != len(each.dimensions) or any(type(want) is int and want != got for want, got in pairs):
-            raise Error(f"{self.__name__} takes the input {each}, not one of shape {tuple(shape)}")
-
-    def _admit(self, each: Input, x: Any) -> Operand:
-        spec = spec_of(x) if isinstance(x, np.ndarray) else x.spec
-        self._check_shape(each, spec.shape)
-        wanted = each.kind.reshaped(spec.shape)
-        if spec.dtype != wanted.dtype or (spec.quantized and wanted.quantized and spec != wanted):
-            raise Error(f"{self.__name__} takes {wanted} for its input {each.name!r}, not {spec}")
-        if isinstance(x, np.ndarray) and x.dtype == "int64" and x.ndim < 2:
-            return x  # it may be a shape
-        return Value(values.labelled(x, wanted))
 
     def _run(
         self, nodes: Sequence[Node], known: dict[Key, Any], outputs: Sequence[Key], unsupported: set[Node]
@@ -216,7 +152,3 @@ class Network(ABC):
 
     def __repr__(self) -> str:
         return f"<{self.__name__}: ({', '.join(map(str, self.inputs))}) -> {', '.join(self.output_names)}>"
-
-
-def _static(dimensions: Sequence[int | str | None] | None) -> bool:
-    return dimensions is not None and all(type(extent) is int for extent in dimensions)

@@ -22,6 +22,7 @@ from acl_tvm.importers.values import (
     positions,
     real,
     reshape,
+    step,
 )
 from acl_tvm.spec import FLOATS, Spec
 
@@ -30,7 +31,7 @@ if TYPE_CHECKING:
 
 
 def apply(name: str, *operands: Any, order: Order | None = None, **options: Any) -> Value:
-    """Call an operator whose operands broadcast, in an order that suits them. Quantized ones stay so if it can."""
+    """Call an operator whose operands broadcast, in an order that suits them, and quantized if it can."""
     function, order = getattr(acl, name), order or common_order(operands)
     if "out_scale" not in inspect.signature(function).parameters:
         operands = tuple(map(real, operands))
@@ -89,7 +90,7 @@ def quantize(x: Any, spec: Spec, rounding: Callable[[Any], Any] = np.rint) -> Va
     if not isinstance(x, Value) or not x.requantized:
         return Value(acl.quantize(arranged(x, order), spec.scale, spec.zero_point, spec.dtype), order)
     with np.errstate(over="ignore"):
-        steps = rounding(np.float32(x.bounds) / np.float32(spec.scale)) + spec.zero_point
+        steps = rounding(np.array(x.bounds, "float32") / step(spec)) + spec.zero_point
     low, high = np.clip(steps, limits.min, limits.max)
     return Value(x.requantized(spec, (int(low), int(high))), order)
 
@@ -204,6 +205,7 @@ def cut(x: Any, slices: dict[int, slice]) -> Any:
 
 
 def pad(x: Any, widths: Sequence[Sequence[int]], mode: str = "constant", value: Any = 0) -> Any:
+    x = x if value == 0 else real(x)  # x's scale may not reach the value
     result = moved(acl.pad, x, [tuple(widths[axis]) for axis in common_order([x])], mode, value=value)
     zeros = isinstance(x, Value) and mode == "constant" and value == 0
     return replace(result, unpadded=(x, widths)) if zeros else result
@@ -211,7 +213,7 @@ def pad(x: Any, widths: Sequence[Sequence[int]], mode: str = "constant", value: 
 
 def gather(x: Any, indices: Any, axis: int, batch_dims: int = 0) -> Value:
     if indices.ndim == 1 and not batch_dims:
-        return moved(acl.gather, x, arranged(indices), *positions(x, [axis]))  # type: ignore[no-any-return]
+        return moved(acl.gather, x, arranged(indices), *positions(x, [axis]))
     return Value(acl.gather(arranged(x), arranged(indices), axis, batch_dims=batch_dims))
 
 

@@ -29,7 +29,7 @@ Steps: TypeAlias = tuple[int, int]  # the least and the greatest integer that a 
 class Value:
     """A tensor that is computed at run time. If it is quantized, the model sees the reals that it stands for.
 
-    The other fields are ways to do the next node's work as part of this one's. What nobody reads is never built.
+    The other fields are ways to do the next node's work as part of this one's. What is unread is not built.
     """
 
     tensor: "Tensor"
@@ -104,6 +104,11 @@ def number(name: str, x: Any, default: Any = None) -> Any:
     return default if x is None else known(name, x).item()
 
 
+def step(spec: Spec) -> Any:
+    """Return a scale as a float32, in which both formats multiply and divide scales."""
+    return np.array(spec.scale, "float32")[()]
+
+
 def labelled(x: Any, spec: Spec) -> "Tensor":
     """See a tensor's integers under a Spec's scale and zero point, or under none."""
     from acl_tvm.graph.tensor import constant, view
@@ -147,7 +152,7 @@ def arranged(x: Any, order: Order | None = None) -> Any:
 
 
 def common_order(operands: Sequence[Any]) -> Order:
-    """Return the order that suits operands which broadcast together: that of the largest, channels last first."""
+    """Return an order for operands that broadcast together: that of the largest, channels last first."""
     rank = max(getattr(x, "ndim", 0) for x in operands)
     full = [x for x in operands if isinstance(x, Value) and x.ndim == rank]
     best = max(full, key=lambda x: (x.tensor.size, x.order), default=None)

@@ -71,7 +71,9 @@ class TfliteWriter:
     def node(self, kind: str, inputs: Sequence[Any], result: Any, table: str = "", **options: Any) -> Any:
         """Add an operator with one result Spec or a list of them. `table` names its options, as in "Conv2D"."""
         builtin = getattr(schema.BuiltinOperator, kind, schema.BuiltinOperator.CUSTOM)
-        code = schema.OperatorCodeT(min(builtin, 127), version=1 + (kind == "BROADCAST_TO"), builtinCode=builtin)
+        code = schema.OperatorCodeT(
+            min(builtin, 127), version=1 + (kind == "BROADCAST_TO"), builtinCode=builtin
+        )
         operands = [-1 if x is None else x if isinstance(x, int) else self._constant(x) for x in inputs]
         specs = result if isinstance(result, list) else [result]
         outputs = [self.tensor(spec, f"{kind.lower()}{len(self.graph.operators)}") for spec in specs]
@@ -133,7 +135,9 @@ def quantize_tflite(source: Path, path: Path, samples: Sequence[Array], dtype: s
         specs[index] = spec
         _describe(tensors[index], spec)
         if tensors[index].buffer:
-            scale = np.reshape(spec.scale, (-1,) + (1,) * (len(spec.shape) - 1 - (spec.axis or 0)))
+            scale = np.array(spec.scale, "float32").reshape(
+                (-1,) + (1,) * (len(spec.shape) - 1 - (spec.axis or 0))
+            )
             bounds = np.iinfo(spec.dtype)
             steps = np.clip(np.rint(seen[index][0] / scale) + spec.zero_point, bounds.min, bounds.max)
             model.buffers[tensors[index].buffer].data = steps.astype(spec.dtype).ravel().view("uint8")
@@ -150,7 +154,7 @@ def quantize_tflite(source: Path, path: Path, samples: Sequence[Array], dtype: s
             w, axis = seen[others[0]][0], CHANNEL_AXES[kind]
             largest = np.abs(w).max(tuple(at for at in range(w.ndim) if at != axis)).clip(1e-6)
             settle(others[0], Spec(w.shape, dtype, largest / 127, 0, axis) if dtype == "int8" else spanning(w))
-            scales = np.float32(specs[x].scale) * np.array(specs[others[0]].scale, "float32")
+            scales = np.array(specs[x].scale, "float32") * np.array(specs[others[0]].scale, "float32")
             settle(others[1], Spec(w.shape[axis], "int32", scales, 0, 0))
         for index in operator.outputs:
             fixed = Spec((), dtype, 1 / 256, limits.min) if kind in ("SOFTMAX", "LOGISTIC") else None

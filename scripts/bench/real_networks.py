@@ -60,7 +60,7 @@ class OnnxLayers(Layers):
 
     def conv(self, x: str, name: str, norm: str, stride: int = 1, activation: str = "none") -> Any:
         w = self.weights[f"{name}.weight"]
-        window = {
+        window: dict[str, Any] = {
             "strides": [stride] * 2,
             "pads": [w.shape[2] // 2] * 4,
             "group": len(w) if w.shape[1] == 1 else 1,

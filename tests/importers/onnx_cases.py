@@ -12,13 +12,15 @@ import acl_tvm as acl
 from acl_tvm.spec import DTYPES
 
 # The operators of ONNX that ACL has a function for.
-IN_ACL = """Abs Add And ArgMax ArgMin AveragePool BatchNormalization BitwiseAnd BitwiseNot BitwiseOr BitwiseXor Cast
-Clip Concat Conv ConvInteger ConvTranspose DFT DepthToSpace DequantizeLinear Div Elu Equal Exp Flatten Floor Gather
-Gelu Gemm GlobalAveragePool GlobalMaxPool Greater GreaterOrEqual HardSwish Identity InstanceNormalization LRN LSTM
-LayerNormalization LeakyRelu Less LessOrEqual Log LogSoftmax LpNormalization LpPool MatMul MatMulInteger Max MaxPool
-MaxUnpool Min Mul Neg NonMaxSuppression Not Or PRelu Pad Pow QLinearConv QLinearMatMul QuantizeLinear RNN Range
-ReduceMax ReduceMean ReduceMin ReduceProd ReduceSum ReduceSumSquare Relu Reshape Resize RoiAlign Round ScatterND
-Sigmoid Sin Slice Softmax Softplus SpaceToDepth Split Sqrt Squeeze Sub Tanh Tile TopK Transpose Unsqueeze Where
+IN_ACL = """
+Abs Add And ArgMax ArgMin AveragePool BatchNormalization BitwiseAnd BitwiseNot BitwiseOr BitwiseXor Cast Clip
+Concat Conv ConvInteger ConvTranspose DFT DepthToSpace DequantizeLinear Div Elu Equal Exp Flatten Floor Gather
+Gelu Gemm GlobalAveragePool GlobalMaxPool Greater GreaterOrEqual HardSwish Identity InstanceNormalization LRN
+LSTM LayerNormalization LeakyRelu Less LessOrEqual Log LogSoftmax LpNormalization LpPool MatMul MatMulInteger
+Max MaxPool MaxUnpool Min Mul Neg NonMaxSuppression Not Or PRelu Pad Pow QLinearConv QLinearMatMul
+QuantizeLinear RNN Range ReduceMax ReduceMean ReduceMin ReduceProd ReduceSum ReduceSumSquare Relu Reshape Resize
+RoiAlign Round ScatterND Sigmoid Sin Slice Softmax Softplus SpaceToDepth Split Sqrt Squeeze Sub Tanh Tile TopK
+Transpose Unsqueeze Where
 """.split()
 
 

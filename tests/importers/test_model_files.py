@@ -39,7 +39,8 @@ def test_a_model_runs_when_called_and_builds_without_specs(path):
 
 
 def test_reading_a_model_loads_no_compiler(path):
-    code = f"import sys, acl_tvm; acl_tvm.from_{path.suffix[1:]}(sys.argv[1]).specs; assert 'tvm' not in sys.modules"
+    code = f"import sys, acl_tvm; acl_tvm.from_{path.suffix[1:]}(sys.argv[1]).specs"
+    code += "; assert 'tvm' not in sys.modules"
     subprocess.run([sys.executable, "-c", code, path], check=True, timeout=100)
 
 

@@ -230,6 +230,7 @@ for dtype, middle in (("int8", 0), ("uint8", 128)):
         case("AVERAGE_POOL_2D", [q], same, padding=padding, **POOL)
     case("MAX_POOL_2D", [q], same, fusedActivationFunction=RELU, **POOL)
     case("PAD", [other, ints([1, 0], [2, 3])], other.spec.reshaped(()))
+    case("PADV2", [q, ints(*[[0, 1]] * 4), Quantized(np.full((), 9, dtype), q.scale, q.zero_point)], same)
     case("RELU6", [q], out)
     case("QUANTIZE", [q], Spec((), "int8", 0.05, 7))
     case("QUANTIZE", [x], out)

@@ -51,10 +51,6 @@ TABLE["Softplus"] = lambda x: activation(x, "softplus")
 TABLE["Swish"] = lambda x, *, alpha=1.0: activation(x, "swish", alpha)
 TABLE["Tan"] = lambda x: apply("divide", apply("sin", x), apply("cos", x))
 TABLE["com.microsoft.QuickGelu"] = lambda x, *, alpha=1.702: activation(x, "swish", alpha)
-TABLE["com.microsoft.BiasGelu"] = lambda x, bias: gelu(operations.add(x, bias))
-TABLE["com.microsoft.FastGelu"] = lambda x, bias=None: gelu(
-    x if bias is None else operations.add(x, bias), approximate="tanh"
-)
 
 
 @converts(*ALIKE.split(), *RENAMED)
@@ -74,6 +70,13 @@ def gelu(x: Any, *, approximate: str = "none") -> Value:
     return activation(x, "gelu" if approximate == "none" else "gelu_tanh")
 
 
+@converts("com.microsoft.BiasGelu", "com.microsoft.FastGelu")
+def biased_gelu(x: Any, bias: Any = None, *, node: Node) -> Value:
+    return activation(
+        x if bias is None else operations.add(x, bias), "gelu_tanh" if "Fast" in node.kind else "gelu"
+    )
+
+
 @converts("Clip")
 def clip(x: Any, min: Any = None, max: Any = None) -> Any:
     if not isinstance(min, Value) and not isinstance(max, Value):
@@ -89,7 +92,8 @@ def power(x: Any, exponent: Any) -> Any:
     # Integers are raised exactly, by squaring.
     exponent = np.array(numbers("the exponent of an integer", exponent)).reshape(exponent.shape)
     refuse(exponent=exponent if ((exponent < 0) | (exponent % 1 != 0)).any() else None)
-    bits, result = exponent.astype("uint64"), np.ones((), x.dtype)
+    bits = exponent.astype("uint64")
+    result: Any = np.ones((), x.dtype)
     for bit in range(int(bits.max(initial=1)).bit_length()):
         result = apply("select", np.asarray(bits >> bit & 1 == 1), apply("multiply", result, x), result)
         x = apply("square", x)

@@ -26,7 +26,7 @@ def upsample(x: Any, scales: Any, *, mode: str = "nearest") -> Any:
 
 @converts("Resize")
 def resize(*operands: Any, node: Node, **options: Any) -> Any:
-    return (upsample if node.version < 11 else _resize)(*operands, **options)  # type: ignore[operator]
+    return (upsample if node.version < 11 else _resize)(*operands, **options)
 
 
 def _resize(

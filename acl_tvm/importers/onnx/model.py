@@ -4,11 +4,12 @@ from collections.abc import Iterable, Sequence
 from typing import Any
 
 import onnx
-from google.protobuf.message import DecodeError
+from google.protobuf.message import DecodeError  # type: ignore[import-untyped]
 from onnx import external_data_helper, helper, inliner, numpy_helper
 
 from acl_tvm.errors import Error
-from acl_tvm.importers.network import MALFORMED, Input, Network
+from acl_tvm.importers.inputs import Input
+from acl_tvm.importers.network import MALFORMED, Network
 from acl_tvm.importers.nodes import Key, Node
 from acl_tvm.importers.onnx.definitions import folded, folds, function_body, function_version
 from acl_tvm.importers.onnx.protos import read_nodes, stored_tensors

@@ -8,7 +8,7 @@ import numpy as np
 
 import acl_tvm as acl
 from acl_tvm.errors import one_of
-from acl_tvm.importers import layers, operations
+from acl_tvm.importers import operations
 from acl_tvm.importers.nodes import Node, refuse
 from acl_tvm.importers.onnx.table import converts
 from acl_tvm.importers.operations import apply
@@ -33,12 +33,16 @@ def batch_normalization(
     training_mode: int = 0,
 ) -> Value:
     refuse(training_mode=training_mode or None, spatial=None if spatial else 0)
-    if not any(isinstance(each, Value) for each in statistics):
-        return layers.batch_normalization(x, *statistics, epsilon=epsilon)
-    order, (gamma, beta, mean, variance) = channels_last(x.ndim), (arranged(real(each)) for each in statistics)
-    return Value(
-        acl.batch_normalization(arranged(real(x), order), mean, variance, gamma, beta, epsilon=epsilon), order
-    )
+    if any(isinstance(each, Value) for each in statistics):
+        order, (gamma, beta, mean, variance) = channels_last(x.ndim), map(arranged, map(real, statistics))
+        image = arranged(real(x), order)
+        return Value(acl.batch_normalization(image, mean, variance, gamma, beta, epsilon=epsilon), order)
+    # As a scale and a shift, it folds into the layer before.
+    axis = min(1, x.ndim - 1)
+    gamma, beta, mean, variance = (along(real(each).astype("float64"), axis, x.ndim) for each in statistics)
+    scale = gamma / np.sqrt(variance + epsilon)
+    scaled = operations.multiply(x, scale.astype("float32"))
+    return operations.cast(operations.add(scaled, (beta - mean * scale).astype("float32")), x.dtype)
 
 
 def normalized(x: Any, gamma: Any, beta: Any, axes: Sequence[int], epsilon: float) -> Value:

@@ -16,6 +16,7 @@ from acl_tvm.importers.values import (
     adjoint,
     channels_last,
     reshape,
+    step,
     transpose,
 )
 from acl_tvm.spec import Array, Spec
@@ -23,7 +24,7 @@ from acl_tvm.spec import Array, Spec
 
 def requantize(sums: Any, x_scale: Array, w_scale: Array, spec: Spec, steps: Steps) -> Any:
     """ONNX scales its sums in float32 and rounds them once, where ACL's fixed point would round twice."""
-    scaled = acl.multiply(acl.cast(sums, "float32"), x_scale * w_scale / np.float32(spec.scale))
+    scaled = acl.multiply(acl.cast(sums, "float32"), x_scale * w_scale / step(spec))
     return operations.from_steps(scaled, spec, steps)
 
 

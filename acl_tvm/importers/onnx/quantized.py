@@ -1,4 +1,4 @@
-"""ONNX's three quantized forms: QuantizeLinear and DequantizeLinear pairs, QLinear operators, and dynamic scales."""
+"""ONNX's three quantized forms: QDQ pairs, QLinear operators, and dynamic scales."""
 
 from typing import Any
 
@@ -158,5 +158,6 @@ def qlinear(*operands: Any, channels_last: int = 0, opset: int = 0, node: Node, 
     if channels_last:
         xs = [transpose(x, (0, -1, *range(1, x.ndim - 1))) for x in xs]
     (result,) = TABLE.convert(Node(kind, node.name, [], node.outputs, options, opset), xs)
-    result = _quantized(result, *(*operands[count:], None)[:2], operands[0])
+    scale, zero_point = (*operands[count:], None)[:2]
+    result = _quantized(result, scale, zero_point, operands[0])
     return transpose(result, (0, *range(2, result.ndim), 1)) if channels_last else result

@@ -40,7 +40,8 @@ def recurrent(
         states = [None if each is None else acl.unstack(arranged(real(each)))[side] for each in (h0, c0)]
         function, count = (_lstm, 3) if node.kind == "LSTM" else (_rnn, 1)
         own = activations[side * count : (side + 1) * count]
-        hidden, *cell = function(acl.reverse(steps, 0) if backwards else steps, *weights, *states, *own)
+        arguments: list[Any] = [*weights, *states, *own]
+        hidden, *cell = function(acl.reverse(steps, 0) if backwards else steps, *arguments)
         last = acl.squeeze(acl.slice(hidden, [-1], [None]), 0)
         runs.append([acl.reverse(hidden, 0) if backwards else hidden, last, *cell])
     every, *lasts = (Value(acl.stack(parts, -3)) for parts in zip(*runs, strict=True))

@@ -143,7 +143,7 @@ def convolution(x: Any, w: Any, bias: Any = None, *, node: Node, **options: int)
 def fully_connected(x: Any, w: Any, bias: Any = None, *, keep_num_dims: bool = False) -> Value:
     rows = x if keep_num_dims and x.ndim > 1 else reshape(x, (-1, w.shape[1]))
     result = layers.product(rows, transpose(w, (1, 0))).result(bias, integers.requantize_once)
-    return reshape(result, w.shape[:1]) if keep_num_dims and x.ndim == 1 else result  # type: ignore[no-any-return]
+    return reshape(result, w.shape[:1]) if keep_num_dims and x.ndim == 1 else result
 
 
 @converts("BATCH_MATMUL")

@@ -10,7 +10,7 @@ import numpy as np
 
 import acl_tvm as acl
 from acl_tvm.importers.operations import from_steps
-from acl_tvm.importers.values import Steps, Value, arranged, is_quantized, labelled
+from acl_tvm.importers.values import Steps, Value, arranged, is_quantized, labelled, step
 from acl_tvm.spec import BYTES, Array, Spec
 
 if TYPE_CHECKING:
@@ -45,7 +45,7 @@ def requantize(sums: "Tensor", x_scale: Array, w_scale: Array, spec: Spec, steps
 
 
 def requantize_once(sums: "Tensor", x_scale: Array, w_scale: Array, spec: Spec, steps: Steps) -> "Tensor":
-    """The fully connected layer alone rounds once. With the sums shifted up, our first rounding loses nothing."""
+    """The fully connected layer rounds once. With the sums shifted up, our first rounding loses nothing."""
     from acl_tvm.graph.primitives import saturating_shift
     from acl_tvm.graph.tensor import compute
     from acl_tvm.operators.fixed_point import per_channel
@@ -89,18 +89,18 @@ def add(spec: Spec, steps: Steps, a: Any, b: Any, sign: int) -> "Tensor":
         return compute(centred.spec, rescaled)
 
     total = (acl.add if sign > 0 else acl.subtract)(term(a), term(b))
-    return scaled(total, *fixed_point(common / 2**HEADROOM / np.float64(spec.scale)), spec, steps)
+    return scaled(total, *fixed_point(common / 2**HEADROOM / float(step(spec))), spec, steps)
 
 
 def multiply(spec: Spec, steps: Steps, a: Any, b: Any) -> "Tensor":
-    ratio = np.float32(a.spec.scale) * np.float32(b.spec.scale) / np.float32(spec.scale)
+    ratio = step(a.spec) * step(b.spec) / step(spec)
     return scaled(acl.multiply(_centred(a), _centred(b)), *fixed_point(float(ratio)), spec, steps)
 
 
 def mean(spec: Spec, steps: Steps, x: Any, axes: list[int]) -> "Tensor":
     """The division by the count is part of the multiplier."""
     totals = acl.sum(labelled(x, Spec(())), tuple(axes), keepdims=True, out_dtype="int32")
-    count, (q, shift) = x.size // totals.size, fixed_point(x.spec.scale / np.float64(spec.scale))
+    count, (q, shift) = x.size // totals.size, fixed_point(x.spec.scale / float(step(spec)))
     spare = min(count.bit_length() - 1, 31 - shift.item())
     totals = acl.subtract(totals, count * x.spec.zero_point)
     return scaled(totals, (q << spare) // count, shift + spare, spec, steps)
@@ -113,13 +113,13 @@ def average(spec: Spec, steps: Steps, x: Any, **window: Any) -> "Tensor":
 
 
 def rescale(spec: Spec, steps: Steps, x: Any) -> "Tensor":
-    return scaled(_centred(x), *fixed_point(x.spec.scale / np.float64(spec.scale)), spec, steps)
+    return scaled(_centred(x), *fixed_point(x.spec.scale / float(step(spec))), spec, steps)
 
 
 def leaky_relu(spec: Spec, steps: Steps, x: Any, alpha: float) -> "Tensor":
-    ratios = np.float32(x.spec.scale) * np.float32([1, alpha]) / np.float32(spec.scale)
+    ratios = step(x.spec) * np.array([1, alpha], "float32") / step(spec)
     sides = (scaled(_centred(x), *fixed_point(float(ratio)), spec, steps) for ratio in ratios)
-    return acl.select(acl.greater_equal(_centred(x), 0), *sides)  # type: ignore[no-any-return]
+    return acl.select(acl.greater_equal(_centred(x), 0), *sides)
 
 
 def hard_swish(spec: Spec, steps: Steps, x: Any) -> "Tensor":
@@ -139,9 +139,9 @@ def hard_swish(spec: Spec, steps: Steps, x: Any) -> "Tensor":
         return narrow(values << 1) if shift < 0 else round_away(values / 2**shift).astype("int64")
 
     fine = (np.arange(256).astype(x.dtype).astype("int64") - x.spec.zero_point) << 7
-    step = np.float32(x.spec.scale / 2**7)
-    gate = (shifted(*times(fine, step / np.float32(3 / 2**15))) + 2**15) >> 1
-    linear, shift = times(fine, step / np.float32(spec.scale))
+    unit = step(x.spec) / 2**7
+    gate = (shifted(*times(fine, unit / np.float32(3 / 2**15))) + 2**15) >> 1
+    linear, shift = times(fine, unit / step(spec))
     results = shifted(np.trunc(gate * linear / 2**15).astype("int64"), shift) + spec.zero_point
     table = constant(results.clip(*steps).astype(spec.dtype))
     return compute(spec.reshaped(x.shape), lambda *at: table(x(*at).astype("uint8").astype("int32")))

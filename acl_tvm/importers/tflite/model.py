@@ -13,12 +13,13 @@ from flatbuffers import flexbuffers
 import acl_tvm as acl
 from acl_tvm.errors import Error
 from acl_tvm.importers import operations
-from acl_tvm.importers.network import MALFORMED, Input, Network
+from acl_tvm.importers.inputs import Input
+from acl_tvm.importers.network import MALFORMED, Network
 from acl_tvm.importers.nodes import Key, Node, needed
 from acl_tvm.importers.tflite.converters import TABLE
 from acl_tvm.importers.tflite.integers import round_away
 from acl_tvm.importers.values import Operand, Scaled, Value, along, arranged, real
-from acl_tvm.spec import QUANTIZABLE, Spec
+from acl_tvm.spec import DTYPES, QUANTIZABLE, Spec
 
 CLAMPS = {0: (None, None), 1: (0.0, None), 2: (-1.0, 1.0), 3: (0.0, 6.0)}  # by ActivationFunctionType
 TANH = 4
@@ -56,7 +57,7 @@ class TfliteNetwork(Network):
         self._data = {index: self._constant(index, model, content) for index in range(len(self._tensors))}
         self.inputs = list(map(self._input, _array(graph.InputsAsNumpy()).tolist()))
         self.outputs = _array(graph.OutputsAsNumpy()).tolist()
-        self.output_names = [self._names[index] for index in self.outputs]  # type: ignore[call-overload]
+        self.output_names = [self._names[index] for index in self.outputs]
         codes = [model.OperatorCodes(index) for index in range(model.OperatorCodesLength())]
         operators = (graph.Operators(index) for index in range(graph.OperatorsLength()))
         self.nodes = needed((self._node(each, codes[each.OpcodeIndex()]) for each in operators), self.outputs)
@@ -72,7 +73,7 @@ class TfliteNetwork(Network):
             data = np.frombuffer(content, "uint8", buffer.Size(), buffer.Offset())
         if not data.size and 0 not in shape and not tensor.IsVariable():
             return None
-        if tensor.Sparsity() or dtype not in (*acl.spec.DTYPES, "int4"):
+        if tensor.Sparsity() or dtype not in (*DTYPES, "int4"):
             raise Error(
                 f"{self.path}: tensor {self._names[index]!r} is sparse or {dtype}, which is not supported"
             )
@@ -80,11 +81,8 @@ class TfliteNetwork(Network):
             nibbles = np.stack([data << 4, data], axis=-1).view("int8") >> 4
             data, dtype = nibbles.ravel()[: np.prod(shape)], "int8"
         scale, zero_point, axis = self._quantization[index]
-        values = (
-            data.view(dtype).reshape(shape)
-            if data.size
-            else np.broadcast_to(zero_point[:1].sum().astype(dtype), shape)
-        )
+        nothing = zero_point[:1].sum().astype(dtype)
+        values = data.view(dtype).reshape(shape) if data.size else np.broadcast_to(nothing, shape)
         if not scale.size or dtype not in (*QUANTIZABLE, "int64"):
             return values
         axis = axis if len(shape) > 1 else 0  # a depthwise bias names the axis of its weights
@@ -102,10 +100,8 @@ class TfliteNetwork(Network):
     def _input(self, index: int) -> Input:
         shape, signature = self._shapes[index], _array(self._tensors[index].ShapeSignatureAsNumpy()).tolist()
         dimensions = tuple(None if extent < 0 else extent for extent in signature) or shape
-        # An open batch is 1 unless a Spec says otherwise; the file's shape has 1 for every other open extent too.
-        return Input(
-            index, self._names[index], self._kind(index), dimensions, None if None in dimensions[1:] else shape
-        )
+        default = None if None in dimensions[1:] else shape  # an open batch is 1 unless a Spec says otherwise
+        return Input(index, self._names[index], self._kind(index), dimensions, default)
 
     def _node(self, operator: Any, code: Any) -> Node:
         builtin = max(code.BuiltinCode(), code.DeprecatedBuiltinCode())
@@ -145,12 +141,8 @@ class TfliteNetwork(Network):
 
 def _finished(result: Any, activation: int, kind: Spec) -> Any:
     """Apply the fused activation, and give the result the type that its tensor declares."""
-    if activation:
-        result = (
-            operations.apply("tanh", result)
-            if activation == TANH
-            else operations.clip(result, *CLAMPS[activation])
-        )
+    result = operations.apply("tanh", result) if activation == TANH else result
+    result = operations.clip(result, *CLAMPS.get(activation, CLAMPS[0]))
     if kind.quantized:
         return operations.quantize(result, kind, round_away)
     return operations.cast(real(result), np.dtype(kind.dtype))
@@ -170,10 +162,8 @@ def _quantization(tensor: Any) -> tuple[Any, Any, int]:
 
 def _options(operator: Any) -> dict[str, Any]:
     """Return the options that are not zero, under the schema's names."""
-    table, name = (
-        operator.BuiltinOptions(),
-        _names(tflite.BuiltinOptions).get(operator.BuiltinOptionsType(), ""),
-    )
+    name = _names(tflite.BuiltinOptions).get(operator.BuiltinOptionsType(), "")
+    table = operator.BuiltinOptions()
     if table is None or not hasattr(tflite, name):
         return {}
     reader, options = getattr(tflite, name)(), {}
