@@ -20,6 +20,7 @@ from acl_tvm.operators.fixed_point import clamp_to
 from acl_tvm.operators.integers import Operation
 from acl_tvm.operators.results import (
     Bounds,
+    FixedPoint,
     Wanted,
     element,
     from_steps,
@@ -34,8 +35,6 @@ from acl_tvm.operators.results import (
     value,
 )
 from acl_tvm.spec import BYTES, FLOATS, Spec
-
-LEAST_SHIFT = 10  # with so many bits of fraction, a fixed-point sum of bytes is within a quarter of a step
 
 
 def _spec(a: Tensor, b: Tensor, wanted: Wanted, default: Spec | Bounds | None, plain: str) -> Spec:
@@ -79,17 +78,14 @@ def _are_bytes(*specs: Spec) -> bool:
 
 
 def _byte_sum(spec: Spec, a: Tensor, b: Tensor, sign: int, bounds: Bounds) -> Tensor | None:
-    """Add or subtract quantized bytes with 16-bit multipliers, where those are precise enough."""
+    """Add or subtract quantized bytes in fixed point, where that is precise enough."""
     ratios = step_of(a.spec) / step_of(spec), sign * step_of(b.spec) / step_of(spec)
-    shift = min(math.floor(math.log2(32767 / max(map(abs, ratios)))), 22)
-    if shift < LEAST_SHIFT:
+    if not (weights := FixedPoint.of(ratios, spread=255)):
         return None
-    terms = [(x, round(ratio * 2**shift)) for x, ratio in zip((a, b), ratios, strict=True)]
-    start = (2 * spec.zero_point + 1 << shift - 1) - sum(x.spec.zero_point * weight for x, weight in terms)
 
     def total(*at: Expr) -> Expr:
-        steps = sum((x(*broadcast_index(at, x.shape)).astype("int32") * weight for x, weight in terms), start)
-        return clamp_to(saturate((steps >> shift).astype("int16"), spec.dtype), *stored_bounds(bounds, spec))
+        terms = [(x(*broadcast_index(at, x.shape)), x.spec.zero_point) for x in (a, b)]
+        return clamp_to(weights.sum(terms, spec), *stored_bounds(bounds, spec))
 
     return compute(spec, total)
 
@@ -145,6 +141,8 @@ def multiply(
         return _real(spec, a, b, lambda x, y: x * y * scale, activation)
     ratio = step_of(a.spec) * step_of(b.spec) * scale / step_of(spec)
 
+    largest = math.prod(255 if x.dtype in BYTES else 2**15 for x in (a, b))
+
     def requantized(*at: Expr) -> Expr:
         x, y = (
             x(*broadcast_index(at, x.shape)).astype("int16") - const(x.spec.zero_point, "int16") for x in (a, b)
@@ -153,7 +151,7 @@ def multiply(
         if math.isclose(ratio, 1, rel_tol=2**-23):  # an int32 result may need more bits than float32 has
             stored = offset_and_narrow(product, spec.zero_point, spec.dtype)
         else:
-            stored = from_steps(spec, product.astype("float32") * ratio)
+            stored = from_steps(spec, product.astype("float32") * ratio, abs(ratio) * largest)
         return clamp_to(stored, *stored_bounds(bounds, spec))
 
     return compute(spec, requantized)

@@ -1,4 +1,4 @@
-"""exp, log and their kin on float32, as polynomials that vectorise. Each is a minimax fit on its reduced range."""
+"""exp, log and their kin on float32, as polynomials that vectorise: minimax fits on reduced ranges."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -13,7 +13,7 @@ from acl_tvm.graph.primitives import Expr, clamp, const, fma
 from acl_tvm.graph.tensor import Tensor, constant
 
 EXPM1 = (0.49999997, 0.16666543, 0.0416672, 0.00836658, 0.001388251)  # (e**r - 1 - r) / r**2, |r| < ln(2) / 2
-EXP2 = (1.0, 0.693147, 0.24022242, 0.055507336, 0.009671513, 0.0013264727)  # 2**r, |r| < 1 / 2
+EXP2 = (0.693147, 0.24022242, 0.055507336, 0.009671513, 0.0013264727)  # (2**r - 1) / r, |r| < 1 / 2
 # (ln(1 + r) - r) / r**2, for 1 + r from sqrt(1 / 2) to sqrt(2)
 LOG = (-0.4999999, 0.3333395, -0.25001755, 0.19962072, -0.16570508, 0.14917974, -0.14307518, 0.087348364)
 # ln(1 + r) / r, for r from 0 to 1
@@ -41,10 +41,11 @@ SMALLEST_NORMAL = 2.0**-126
 
 
 def polynomial(x: Expr, coefficients: Sequence[float]) -> Expr:
-    """Horner's rule, with the constant term first."""
-    *rest, total = coefficients
-    for coefficient in reversed(rest):
-        total = fma(total, x, coefficient)
+    """The constant term comes first. Horner's rule over pairs of terms spares NEON some copies of constants."""
+    pairs = [fma(x, high, low) for low, high in zip(coefficients[::2], coefficients[1::2], strict=False)]
+    *rest, total = pairs + list(coefficients[2 * len(pairs) :])
+    for pair in reversed(rest):
+        total = fma(x * x, total, pair)
     return total
 
 
@@ -141,13 +142,14 @@ def decay2(name: _Names, x: Expr) -> Expr:
     """2**x for x <= 0, which takes the fewest steps."""
     x = name(tirx.max(x, -127.0))
     rounded = name(x + (WHOLE + 127))
-    return polynomial(name(x - (rounded - (WHOLE + 127))), EXP2) * _float(_bits(rounded) << 23)
+    r, s = name(x - (rounded - (WHOLE + 127))), name(_float(_bits(rounded) << 23))
+    return fma(s * r, polynomial(r, EXP2), s)
 
 
 @_formula
 def sigmoid(name: _Names, x: Expr) -> Expr:
-    e = name(decay(tirx.abs(x) * -1.0))
-    return tirx.Select(x < 0, e, 1.0) / (e + 1.0)
+    biased, q = _exp_parts(name, name(clamp(x * -1.0, -88, 89)))  # whose ends give 2**n = 0 and infinity
+    return 1.0 / fma(_float(biased << 23), q + 1.0, 1.0)
 
 
 @_formula
@@ -216,7 +218,7 @@ def power(name: _Names, x: Expr, y: Expr) -> Expr:
 
 @cache
 def _turns() -> Tensor:
-    """For each exponent of a float32, the fraction of a turn that a unit of its mantissa makes, in two words."""
+    """For each exponent of a float32, the share of a turn in a unit of its mantissa, as two words."""
     fractions = [(TURNS << exponent >> (128 + 150)) % 2**64 for exponent in range(256)]
     return constant(np.array([divmod(fraction, 2**32) for fraction in fractions], "uint32").T)
 

@@ -17,7 +17,7 @@ from acl_tvm.operators.results import Wanted, real_stage, result_spec, value
 from acl_tvm.spec import FLOATS, Spec
 
 
-def _channel_axis(x: Tensor, layout: str, **statistics: Tensor | None) -> int:
+def channel_axis(x: Tensor, layout: str, **statistics: Tensor | None) -> int:
     """Return x's axis of channels, and check that each statistic has a value for each."""
     one_of("layout", layout, ["NHWC", "NCHW"])
     axis = x.ndim - 1 if layout == "NHWC" else 1
@@ -31,7 +31,7 @@ def _channel_axis(x: Tensor, layout: str, **statistics: Tensor | None) -> int:
     return axis
 
 
-def _epsilon(epsilon: Any) -> float:
+def check_epsilon(epsilon: Any) -> float:
     if number("epsilon", epsilon) < 0:
         raise Error(f"epsilon={epsilon!r} must be 0 or more")
     return float(epsilon)
@@ -56,8 +56,8 @@ def batch_normalization(
     """gamma * (x - mean) / sqrt(variance + epsilon) + beta. The channels are the last axis, or 1 under NCHW."""
     check_type("x", x, FLOATS)
     bounds_of(activation)
-    axis = _channel_axis(x, layout, mean=mean, variance=variance, gamma=gamma, beta=beta)
-    epsilon = _epsilon(epsilon)
+    axis = channel_axis(x, layout, mean=mean, variance=variance, gamma=gamma, beta=beta)
+    epsilon = check_epsilon(epsilon)
     scale = compute(
         Spec(mean.shape),
         lambda *at: (1.0 if gamma is None else value(gamma, at)) / tirx.sqrt(value(variance, at) + epsilon),
@@ -82,7 +82,7 @@ def normalize_planar_yuv(
     out_dtype: Any = None,
 ) -> Tensor:
     """(x - mean) / std for each channel. A quantized result has x's scale, unless out_scale is given."""
-    axis, wanted = _channel_axis(x, layout, mean=mean, std=std), Wanted(out_scale, out_zero_point, out_dtype)
+    axis, wanted = channel_axis(x, layout, mean=mean, std=std), Wanted(out_scale, out_zero_point, out_dtype)
     spec = result_spec([x], x.shape, wanted, x.spec, x.dtype if x.dtype in FLOATS else "float32")
     return real_stage(spec, lambda *at: (value(x, at) - value(mean, [at[axis]])) / value(std, [at[axis]]))
 
@@ -91,27 +91,29 @@ def normalize_planar_yuv(
 def layer_normalization(
     x: Tensor, gamma: Tensor | None = None, beta: Tensor | None = None, *, axis: Any = -1, epsilon: float = 1e-5
 ) -> Tensor:
-    """gamma * (x - mean) / sqrt(variance + epsilon) + beta, with x's own statistics over one axis or several."""
+    """gamma * (x - mean) / sqrt(variance + epsilon) + beta, with x's own statistics over `axis` (or axes)."""
     check_type("x", x, FLOATS)
     for name, each in (("gamma", gamma), ("beta", beta)):
         if each is not None and broadcast_shape(x=x.shape, **{name: each.shape}) != x.shape:
             raise Error(f"{name} has shape {each.shape}, but must broadcast to x's, {x.shape}")
-    axes, epsilon = axes_of(axis, x.ndim), _epsilon(epsilon)
+    axes, epsilon = axes_of(axis, x.ndim), check_epsilon(epsilon)
     count = const(math.prod(x.shape[axis] for axis in axes), "float32")
     total = fold(x.shape, axes, x.real)
     mean = compute(total.spec, lambda *at: tirx.Div(total(*at), count))
 
-    def centred(*at: Expr) -> Expr:
-        return x.real(*at) - value(mean, at)
+    def centred() -> Tensor:
+        return compute(Spec(x.shape), lambda *at: x.real(*at) - value(mean, at))
 
-    # A second pass, because the mean of the squares less the square of the mean would cancel.
-    squares = fold(x.shape, axes, lambda *at: (gap := centred(*at)) * gap)
+    # A second pass, because the mean of the squares less the square of the mean would cancel. Each pass has a
+    # stage of its own, so that neither is stored.
+    gaps, again = centred(), centred()
+    squares = fold(x.shape, axes, lambda *at: gaps(*at) * gaps(*at))
     scale = compute(total.spec, lambda *at: 1.0 / tirx.sqrt(tirx.Div(squares(*at), count) + epsilon))
 
     def normalized(*at: Expr) -> Expr:
         shift = None if beta is None else value(beta, at)
         if gamma is None:
-            return _affine(centred(*at), value(scale, at), shift)
-        return _affine(centred(*at) * value(scale, at), value(gamma, at), shift)
+            return _affine(again(*at), value(scale, at), shift)
+        return _affine(again(*at) * value(scale, at), value(gamma, at), shift)
 
     return compute_real(x.spec, normalized)

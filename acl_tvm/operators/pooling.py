@@ -13,7 +13,15 @@ from acl_tvm.graph.primitives import Expr, const
 from acl_tvm.graph.tensor import Tensor, compute, constant, inside, ravel
 from acl_tvm.operators.checks import check_rank, check_type
 from acl_tvm.operators.reductions import first_extreme, greatest, limit, ordered, rescaled
-from acl_tvm.operators.results import Wanted, from_steps, published, real_bounds, result_spec, step_of
+from acl_tvm.operators.results import (
+    FixedPoint,
+    Wanted,
+    from_steps,
+    published,
+    real_bounds,
+    result_spec,
+    step_of,
+)
 from acl_tvm.operators.windows import sweeps
 from acl_tvm.spec import BYTES, FLOATS, Array, Spec
 
@@ -89,11 +97,21 @@ def _average(windows: _Windows, spec: Spec, exponent: int, padding: bool) -> Ten
         x.spec.zero_point if exponent == 1 else 0
     )  # which is cheaper to take from the sum than from each cell
     totals = windows.reduce(dtype, te.sum, (term, const(zero, dtype)))
-    share = windows.shares(padding, (step_of(x.spec) / step_of(spec)) ** exponent)
+    ratio = (step_of(x.spec) / step_of(spec)) ** exponent
+    full = all(
+        (count == sweep.size).all()
+        for count, sweep in zip(windows.counts(padding), windows.window, strict=True)
+    )
+    fixed = (
+        dtype == "int16" and spec.dtype in BYTES and full and FixedPoint.of([ratio / windows.cells], largest)
+    )
+    if fixed:
+        return compute(spec, lambda *at: fixed.sum([(totals(*at), zero * windows.cells)], spec))
+    share, bound = windows.shares(padding, ratio), 255 * ratio ** (1 / exponent)
 
     def averaged(*at: Expr) -> Expr:
         mean = (totals(*at) - const(zero * windows.cells, dtype)).astype("float32") * share(*at)
-        return from_steps(spec, mean if exponent == 1 else tirx.sqrt(mean))
+        return from_steps(spec, mean if exponent == 1 else tirx.sqrt(mean), bound)
 
     return compute(spec, averaged)
 

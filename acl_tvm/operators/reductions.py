@@ -30,8 +30,14 @@ from acl_tvm.operators.results import (
 from acl_tvm.spec import FLOATS, Shape, Spec, dtype_name
 
 
+LONG_SEARCH = 512
+
+
 def _reducer(combine: Callable[[Expr, Expr], Expr], identity: Callable[[str], float]) -> Callable[..., Expr]:
-    return te.comm_reducer(lambda a, b: combine(a, b), lambda dtype: const(identity(str(dtype)), str(dtype)))
+    def function(a: Expr, b: Expr) -> Expr:  # TE reads the parameters' names, which a built-in lacks
+        return combine(a, b)
+
+    return te.comm_reducer(function, lambda dtype: const(identity(str(dtype)), str(dtype)))
 
 
 def limit(dtype: str, sign: int) -> float:
@@ -44,16 +50,18 @@ greatest = _reducer(tirx.Max, lambda dtype: limit(dtype, -1))
 least = _reducer(tirx.Min, lambda dtype: limit(dtype, 1))
 
 
+def _reaches(high: Expr, low: Expr, own: Expr) -> Expr:
+    return tirx.any(high >= low, tirx.isnan(own)) if dtype_of(own) in FLOATS else high >= low
+
+
 def first_extreme(sign: int, last: bool = False) -> Callable[..., Expr]:
     """Return a reducer of (index, value) to the first greatest or least value. NaN beats every number."""
 
     def combine(ours: Sequence[Expr], theirs: Sequence[Expr]) -> tuple[Expr, Expr]:
         (i, x), (j, y) = ours, theirs
-        better, tied = (y > x if sign > 0 else y < x), tirx.EQ(x, y)
-        if dtype_of(x) in FLOATS:
-            better = tirx.any(better, tirx.all(tirx.isnan(y), tirx.EQ(x, x)))
-            tied = tirx.any(tied, tirx.all(tirx.isnan(x), tirx.isnan(y)))
-        wins = tirx.any(better, tirx.all(tied, j > i if last else j < i))
+        reaches, holds = (_reaches(*pair[::sign], pair[0]) for pair in ((y, x), (x, y)))
+        earlier = j > i if last else j < i
+        wins = tirx.any(tirx.Not(holds), tirx.all(reaches, earlier))
         return tirx.Select(wins, j, i), tirx.Select(wins, y, x)
 
     def identity(_: Any, dtype: Any) -> tuple[Expr, Expr]:
@@ -181,6 +189,32 @@ def _reduction(name: str, summary: str, stage: Callable[..., Tensor], **settings
     return published(definition, name, f"{summary}, over one axis, several or all.")
 
 
+def _search(shape: Shape, axes: Sequence[int], read: Callable[..., Expr], sign: int, last: bool) -> Tensor:
+    def term(*at: Expr) -> tuple[Expr, Expr]:
+        return const(0, "int32") + ravel(
+            [at[axis] for axis in axes], tuple(shape[axis] for axis in axes)
+        ), read(*at)
+
+    return fold(shape, axes, term, first_extreme(sign, last), "int32")
+
+
+def _search_by_blocks(x: Tensor, sign: int, last: bool) -> Tensor:
+    """An extreme costs far less than its index, so only the block of each row that holds it is searched."""
+    (rows, length), (dtype, read) = x.shape, ordered(x)
+    size = 2 << (length.bit_length() + 1) // 2
+    shape = rows, -(-length // size), size
+
+    def start(block: Expr) -> Expr:  # the last block overlaps its neighbour
+        return tirx.min(block * size, length - size)
+
+    extremes = fold(
+        shape, [2], lambda row, block, n: read(row, start(block) + n), greatest if sign > 0 else least, dtype
+    )
+    best = _search(shape[:2], [1], lambda row, block: extremes(row, block, 0), sign, last).store()
+    within = _search((rows, size), [1], lambda row, n: read(row, start(best(row, 0)) + n), sign, last)
+    return compute(within.spec, lambda row, _: start(best(row, 0)) + within(row, 0))
+
+
 def _position(name: str, word: str, sign: int) -> Callable[..., Any]:
     def definition(
         x: Tensor, axis: int | None = None, *, keepdims: bool = False, dtype: Any = "int64", last: bool = False
@@ -188,12 +222,11 @@ def _position(name: str, word: str, sign: int) -> Callable[..., Any]:
         axes = axes_of(None if axis is None else axis_of(axis, x.ndim), x.ndim)
         one_of("dtype", dtype_name(dtype), ["int32", "uint32", "int64", "uint64"])
         _check_filled(x, axes)
-        read, extents = ordered(x)[1], tuple(x.shape[axis] for axis in axes)
-
-        def term(*at: Expr) -> tuple[Expr, Expr]:
-            return const(0, "int32") + ravel([at[axis] for axis in axes], extents), read(*at)
-
-        found = fold(x.shape, axes, term, first_extreme(sign, last), "int32")
+        kept, count = _kept(x, axes), _count(x, axes)
+        if count < LONG_SEARCH or math.prod(x.shape[axes[0] :]) != count or x.spec.axis is not None:
+            found = _search(x.shape, axes, ordered(x)[1], sign, last)
+        else:
+            found = view(_search_by_blocks(view(x, (x.size // count, count)), sign, last), kept)
         spec = Spec(found.shape, dtype)
         return _squeezed(compute(spec, lambda *at: encode(spec, found(*at))), axes, keepdims)
 

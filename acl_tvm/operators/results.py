@@ -8,10 +8,10 @@ import numpy as np
 from tvm import tirx
 
 from acl_tvm.errors import Error, one_of
-from acl_tvm.graph.primitives import Expr, decode, encode, offset_and_narrow, round_to_int
+from acl_tvm.graph.primitives import Expr, decode, encode, offset_and_narrow, round_to_int, saturate
 from acl_tvm.graph.tensor import Tensor, broadcast_index, compute, compute_real
 from acl_tvm.operators.calling import operator
-from acl_tvm.operators.elementary import repeatable
+from acl_tvm.operators.elementary import WHOLE, repeatable
 from acl_tvm.spec import BYTES, FLOATS, QUANTIZABLE, Shape, Spec, dtype_name
 
 Bounds: TypeAlias = tuple[float, float]
@@ -126,11 +126,42 @@ def element(x: Tensor, indices: Sequence[Expr], spec: Spec) -> Expr:
     return encode(spec, value(x, indices, promoted(spec)))
 
 
-def from_steps(spec: Spec, steps: Expr) -> Expr:
-    """Store a float32 that is already divided by the scale of `spec`, if that has one."""
-    if spec.quantized:
+def from_steps(spec: Spec, steps: Expr, largest: float = math.inf) -> Expr:
+    """Store a float32 that is already divided by the scale of `spec`, if that has one.
+
+    Steps that are known to be finite, and small, are rounded by an addition, which costs less than converting.
+    """
+    if not spec.quantized:
+        return encode(spec, steps)
+    if largest + abs(spec.zero_point) >= 2**22:
         return offset_and_narrow(round_to_int(steps), spec.zero_point, spec.dtype)
-    return encode(spec, steps)
+    origin = np.float32(WHOLE).view("int32").item() - spec.zero_point
+    whole = tirx.reinterpret("int32", steps + WHOLE) - origin
+    return saturate(whole.astype("int16") if largest + abs(spec.zero_point) < 2**15 - 1 else whole, spec.dtype)
+
+
+class FixedPoint(NamedTuple):
+    """Ratios as 16-bit multipliers over one power of two, the fastest way to requantize to bytes."""
+
+    multipliers: list[int]
+    shift: int
+
+    @classmethod
+    def of(cls, ratios: Sequence[float], spread: int) -> "FixedPoint | None":
+        """Return None if, on terms as large as `spread`, the sum could overflow or be a quarter of a step out."""
+        largest, reach = max(map(abs, ratios)), spread * len(ratios)
+        shift = min(math.floor(math.log2(32767 / largest)), 21)
+        if reach > 2 ** (shift - 1) or reach * largest > 2**14:
+            return None
+        return cls([round(ratio * 2**shift) for ratio in ratios], shift)
+
+    def sum(self, terms: Sequence[tuple[Expr, int]], spec: Spec) -> Expr:
+        """Store the sum of ratio * (integer - origin) over terms of (integer, origin). Halves round up."""
+        pairs = list(zip(terms, self.multipliers, strict=True))
+        total = ((2 * spec.zero_point + 1) << (self.shift - 1)) - sum(origin * m for (_, origin), m in pairs)
+        for (integer, _), multiplier in pairs:
+            total += integer.astype("int32") * multiplier
+        return saturate((total >> self.shift).astype("int16"), spec.dtype)
 
 
 def step_of(spec: Spec) -> float:

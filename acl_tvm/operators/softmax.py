@@ -65,9 +65,11 @@ def _of_bytes(x: Tensor, axis: int, beta: float, spec: Spec, logarithm: bool) ->
             lambda *at: elementary.repeatable(elementary.log(total(*at).astype("float32") * (1 / one))),
         )
         return real_stage(spec, lambda *at: distance(at).astype("float32") * rate - _along(offset, at))
-    steps = const(1 / step_of(spec), "float32")
+    steps = const(largest := 1 / step_of(spec), "float32")
     share = compute(Spec(total.shape), lambda *at: tirx.Div(steps, total(*at).astype("float32")))
-    return compute(spec, lambda *at: from_steps(spec, weights(*at).astype("float32") * _along(share, at)))
+    return compute(
+        spec, lambda *at: from_steps(spec, weights(*at).astype("float32") * _along(share, at), largest)
+    )
 
 
 def _softmax(name: str, summary: str, logarithm: bool) -> Callable[..., Any]:

@@ -1,5 +1,6 @@
 """Reductions and pooling, with the lanes across outputs or along the terms."""
 
+import itertools
 import math
 from collections.abc import Iterator, Mapping, Sequence
 
@@ -25,6 +26,7 @@ from acl_tvm.schedules.cpu.walk import (
 from acl_tvm.schedules.evaluation import UNROLLED_TERMS, Lanes
 from acl_tvm.schedules.nest import Nest
 from acl_tvm.schedules.registry import Declined, Job, Knobs, Schedule, register
+from acl_tvm.schedules.statements import as_index
 from acl_tvm.spec import Shape, Spec
 
 GROUP = 4  # terms that are merged with each other first, so that the total does not wait on each
@@ -82,6 +84,25 @@ def _all_terms(fold: Fold) -> Totals:
     return fold.nested(fold.identity(), shape[:-1], run)
 
 
+def _overlap(job: Job, axis: int) -> float:
+    """Return the share of a window's loads that its neighbour along an axis of the outputs makes too."""
+    found = _survey(job)
+    outputs, terms = found.parts
+    if len(outputs) < -axis or _terms(job) > UNROLLED_TERMS or not found.loads:
+        return 0
+    moved = found.loads[0][len(outputs) + axis]
+    steps = zip(found.loads[0][len(outputs) :], terms, strict=True)
+    shares = (1 - moved / step / size for step, size in steps if step and moved and moved % step == 0)
+    return max([0, *(share for share in shares if share < 1)])
+
+
+def _tiled(job: Job, axis: int, size: int) -> range:
+    """Return the part of an axis of the outputs that whole tiles cover, within its interior."""
+    found = _survey(job)
+    low, high = longest(found.cuts[len(found.parts[0]) + axis])
+    return range(low, high - (high - low) % size)
+
+
 @register
 class Window(Schedule):
     """Vectors of outputs stay in registers for all of their terms. A tile of neighbours shares its loads."""
@@ -89,38 +110,29 @@ class Window(Schedule):
     name, backend, family = "window", "cpu", "reduction"
 
     def space(self, job: Job) -> Iterator[Knobs]:
-        for tile in (1, 2, 4) if self._overlap(job) else (1,):
-            for width in widths(job, _survey(job)):
-                yield {"lanes": width, "tile": tile}
-
-    @staticmethod
-    def _overlap(job: Job) -> float:
-        """Return the share of a window's loads that its neighbour makes too."""
-        found = _survey(job)
-        outputs, terms = found.parts
-        if len(outputs) < 2 or _terms(job) > UNROLLED_TERMS or not found.loads:
-            return 0
-        steps = found.loads[0]
-        pairs = zip(steps[len(outputs) :], terms, strict=True)
-        moved = steps[len(outputs) - 2]
-        shares = (1 - moved / step / size for step, size in pairs if step and moved and moved % step == 0)
-        return max([0, *(share for share in shares if share < 1)])
+        heights, lengths = (
+            (1, *sizes) if _overlap(job, axis) else (1,) for axis, sizes in ((-3, [2]), (-2, [2, 4]))
+        )
+        for height, tile, width in itertools.product(heights, lengths, widths(job, _survey(job))):
+            if tile > 1 or height == 1:
+                yield {"lanes": width, "tile": tile, "height": height}
 
     def cost(self, job: Job, knobs: Knobs) -> float:
-        found, tile, width = _survey(job), knobs["tile"], knobs["lanes"]
-        outputs, terms = found.parts[0], max(_terms(job), 1)
-        cycles = job.root.size * terms * element_cycles(job, found, len(outputs) - 1, width)
-        if tile > 1:
-            low, high = longest(found.cuts[len(outputs) - 2])
-            tiled = (high - low) // tile * tile / outputs[-2]
-            cycles *= 1 + (1 - tiled) / 2 - tiled * self._overlap(job) * (1 - 1 / tile)
-        return cycles * (1 + (tile * width > native_lanes(job, found) * job.target.cpu.registers // 2))
+        found, width = _survey(job), knobs["lanes"]
+        outputs, tiled, loaded = found.parts[0], 1.0, 1.0
+        for axis, size in ((-2, knobs["tile"]), (-3, knobs["height"])):
+            if size > 1:
+                tiled *= len(_tiled(job, axis, size)) / outputs[axis]
+                loaded *= 1 - _overlap(job, axis) * (1 - 1 / size)
+        cycles = job.root.size * max(_terms(job), 1) * element_cycles(job, found, len(outputs) - 1, width)
+        live = knobs["tile"] * knobs["height"] * width / native_lanes(job, found)
+        return cycles * (tiled * loaded + (1 - tiled) * 1.3) * (1 + (live > job.target.cpu.registers // 2))
 
     def blocks(self, knobs: Knobs) -> Mapping[str, Sequence[int]]:
         return {"m": [knobs["tile"]], "n": [knobs["lanes"]], "k": [GROUP, UNROLLED_TERMS]}
 
     def emit(self, job: Job, knobs: Knobs, nest: CpuNest) -> None:
-        found, tile, width = _survey(job), knobs["tile"], knobs["lanes"]
+        found, tile, height, width = _survey(job), knobs["tile"], knobs["height"], knobs["lanes"]
         shape = found.parts[0]
 
         def run(places: Sequence[list[Expr]], span: Span) -> None:
@@ -137,21 +149,31 @@ class Window(Schedule):
                     for _ in nest.branch(interior(at, found.cuts)):
                         run([at], span)
                 continue
-            low, high = longest(found.cuts[len(shape) - 2])
-            tiled = (high - low) // tile * tile
+            across = _tiled(job, -2, tile)
             for at in points(nest, outer[:-1]):
-                for _ in nest.when(interior(at, found.cuts)):
-                    for first, _ in tiles(nest, (low, low + tiled), tile):
-                        run([[*at, first + n] for n in range(tile)], span)
-                done = nest.let(tirx.Select(interior(at, found.cuts), tiled, 0))
+                covered = begins = interior(at, found.cuts)
+                rows = [at]
+                if height > 1:
+                    down, y = _tiled(job, -3, height), as_index(at[-1])
+                    covered = tirx.all(covered, y < down.stop)
+                    begins = tirx.all(
+                        covered, y <= down.stop - height, tirx.EQ(y % height, down.start % height)
+                    )
+                    rows = [[*at[:-1], y + n] for n in range(height)]
+                for _ in nest.when(begins):
+                    for x, _ in tiles(nest, (across.start, across.stop), tile):
+                        run([[*row, x + n] for n in range(tile) for row in rows], span)
+                done = nest.let(tirx.Select(covered, len(across), 0))
                 for other in nest.loop(shape[-2] - done):  # one copy of the code serves every border
-                    position = nest.let(tirx.min(tirx.Select(other < low, other, other + done), shape[-2] - 1))
-                    run([[*at, position]], span)
+                    x = nest.let(
+                        tirx.min(tirx.Select(other < across.start, other, other + done), shape[-2] - 1)
+                    )
+                    run([[*at, x]], span)
 
 
 @register
 class Columns(Schedule):
-    """For a long reduction down wide rows: the totals lie in scratch, so that memory is read in its own order."""
+    """For a long reduction down wide rows: totals lie in scratch, so that memory is read in its own order."""
 
     name, backend, family = "columns", "cpu", "reduction"
 
@@ -168,14 +190,14 @@ class Columns(Schedule):
         streams = (
             length * found.narrowest > 256 and length * found.narrowest * _terms(job) > job.target.cpu.l1_bytes
         )
-        return cycles * (0.8 if streams and _terms(job) > 16 else 1.3)
+        return cycles * (0.8 if streams and _terms(job) > 64 else 1.3)
 
     def blocks(self, knobs: Knobs) -> Mapping[str, Sequence[int]]:
         return {"n": [knobs["chunk"]], "k": [2 * GROUP]}
 
     def emit(self, job: Job, knobs: Knobs, nest: CpuNest) -> None:
         found, chunk, count, size = _survey(job), knobs["chunk"], _terms(job), 2 * GROUP
-        shape, width = found.parts[0], widths(job, found)[1]
+        shape, width = found.parts[0], widths(job, found)[not found.masks]
         block = max(math.isqrt(count // size), 16) * size  # terms that are summed apart from the total
         dtypes = [storage(dtype_of(source)) for source in job.anchor.body.source]
         part, total = ([nest.scratch(Spec(min(chunk, shape[-1]), dtype)) for dtype in dtypes] for _ in range(2))
@@ -217,7 +239,9 @@ class Along(Schedule):
 
     def space(self, job: Job) -> Iterator[Knobs]:
         found = _survey(job)
-        if not _terms(job) or any(len(cuts) > 2 for cuts in found.cuts[: len(found.parts[0])]):
+        if not _terms(job) or (
+            found.branches and any(len(cuts) > 2 for cuts in found.cuts[: len(found.parts[0])])
+        ):
             raise Declined("there are no terms, or they depend on where the output lies")
         for width in widths(job, found):
             yield {"lanes": width}

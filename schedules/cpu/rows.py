@@ -68,9 +68,15 @@ class _Batch:
 
     def __init__(self, job: Job, nest: CpuNest, count: int) -> None:
         self.job, self.nest, length = job, nest, job.root.shape[-1]
-        self.shared = _shared(job) if length * 4 <= KEPT_BYTES else {}
+        self.shared = _shared(job)
+        # The output's own row is the best place for a long one: it has to come into the cache anyway.
+        alike = (stage for stage in self.shared if stage.dtype == job.root.dtype != "bool" and count == 1)
+        self.lodger = next(alike, None)
+        if length * 4 > KEPT_BYTES:
+            self.shared = {stage: maker for stage, maker in self.shared.items() if stage is self.lodger}
         self.values = {stage: nest.scratch(Spec(count, stage.dtype)) for stage in job.group.rows}
-        self.kept = {stage: nest.scratch(Spec((count, length), stage.dtype)) for stage in self.shared}
+        others = (stage for stage in self.shared if stage is not self.lodger)
+        self.kept = {stage: nest.scratch(Spec((count, length), stage.dtype)) for stage in others}
         self.done: list[Tensor] = []
 
     def known(self, slot: Expr, lanes: Lanes | None = None) -> dict[Tensor, Expr]:
@@ -84,19 +90,26 @@ class _Batch:
         nest = self.nest
         with ExitStack() as stack:
             for member, maker in self.shared.items():
-                if maker is stage:
-                    nest.write(
-                        self.kept[member],
-                        [slot, column],
-                        value := nest.read(member, [*at, column], lanes),
-                        lanes,
-                    )
-                elif maker in self.done:
+                if maker is not stage and maker not in self.done:
+                    continue
+                value = nest.read(member, [*at, column], lanes) if maker is stage else None
+                if member is self.lodger:
+                    value = self._lodge(ravel([*at, column], member.shape), value, lanes)
+                elif value is None:
                     value = nest.read(self.kept[member], [slot, column], lanes)
                 else:
-                    continue
+                    nest.write(self.kept[member], [slot, column], value, lanes)
                 stack.enter_context(nest.providing({member: value}))
             yield
+
+    def _lodge(self, position: Expr, value: Expr | None, lanes: Lanes) -> Expr:
+        """Store a value in the output, or else load the one that is there."""
+        nest, output = self.nest, self.job.root
+        start = nest.register(nest.lower(nest.at_lane(position, lanes, 0))).get()  # see Nest.address
+        if value is None:
+            return nest.load(output, start, lanes.valid, lanes.count)
+        nest.store(output, start, value, lanes.valid)
+        return value
 
 
 @register

@@ -57,6 +57,8 @@ class Survey:
     work: int  # the bytes that all operations on one element give
     widest: int  # the bytes of the types that it passes through
     narrowest: int
+    branches: bool  # whether what is read depends on a condition
+    masks: bool  # whether comparisons of values are combined
 
     def scattered(self, axis: int) -> float:
         """Estimate the cycles for each element that loads cost, beyond contiguous ones, along an axis."""
@@ -80,6 +82,8 @@ class _Trace(Probe):
         self.extents = [extent for shape in parts for extent in shape]
         ranges = map(longest, cuts or [(0, extent) for extent in self.extents])
         self.axes = [self.variable(max(stop - start, 1), start) for start, stop in ranges]
+        self._outputs = len(parts[0])
+        self.masks = False
         self.positions: list[Expr] = []
         self.indices: list[Expr] = []
         self.sizes = [np.dtype(job.root.dtype).itemsize]
@@ -88,11 +92,19 @@ class _Trace(Probe):
         visit(self, *(([next(rest) for _ in shape], shape) for shape in parts))
 
     def bind(self, value: Expr) -> Expr:
+        if self.indices and value is self.indices[-1] and dtype_of(value) == "int32":
+            return value
         name = super().bind(value)
         if name is not value:
             self._behind[name.__chandle__()] = self.named(value) | self.hidden(value)
             self.sizes.append(min(np.dtype(dtype_of(value)).itemsize, 4) * (dtype_of(value) != "bool"))
         return name
+
+    def operate(self, kind: type, *operands: Expr) -> Expr:
+        self.masks |= kind in (tirx.And, tirx.Or)
+        if kind in (tirx.Add, tirx.Sub) and any(map(self.named, operands)):
+            return kind(*operands)  # an index that a loaded value offsets keeps its step
+        return super().operate(kind, *operands)
 
     def load(self, tensor: Tensor, start: Expr, valid: int, count: int) -> Expr:
         self.positions.append(start)
@@ -136,6 +148,10 @@ class _Trace(Probe):
                 return False
         return True
 
+    def _leads(self, axis: int, comparison: Expr) -> bool:
+        """Whether a comparison of several indices is to be settled by cutting this one: the longest output."""
+        return axis == max(self.named(comparison), key=lambda each: (each < self._outputs, self.extents[each]))
+
     def cuts(self, axis: int) -> Cuts:
         found, extent = set(), self.extents[axis]
         for node in (node for index in self.indices for node in _nodes(index, SIDES)):
@@ -144,7 +160,12 @@ class _Trace(Probe):
                 if dtype_of(node.a) == "int32"
                 else ()
             )
-            if len(terms) and isinstance(terms[0], tirx.IntImm) and (step := terms[0].value):
+            if (
+                len(terms)
+                and isinstance(terms[0], tirx.IntImm)
+                and (step := terms[0].value)
+                and self._leads(axis, node)
+            ):
                 rest = self.analyzer.const_int_bound(terms[1])
                 # a - b passes these thresholds where the outcome changes
                 levels = (
@@ -187,6 +208,8 @@ def survey(job: Job, parts: Sequence[Shape], visit: Visit, split: bool = True) -
         work=sum(sizes[1:]) or 1,
         widest=min(max(sizes), 4),
         narrowest=min(sizes),
+        branches=bool(trace.undecided),
+        masks=interior.masks,
     )
 
 

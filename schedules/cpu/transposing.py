@@ -4,33 +4,23 @@ import math
 from collections.abc import Iterator, Mapping, Sequence
 
 import numpy as np
+from tvm import tirx
 
 from acl_tvm.graph.primitives import Expr
-from acl_tvm.graph.tensor import Tensor, reindex
+from acl_tvm.graph.tensor import Tensor, ravel, reindex
 from acl_tvm.schedules.cpu.elementwise import compute_output, survey_map
 from acl_tvm.schedules.cpu.members import lined_up
 from acl_tvm.schedules.cpu.nest import LINE_BYTES, CpuNest
 from acl_tvm.schedules.cpu.survey import Survey, once_per_job, survey
-from acl_tvm.schedules.cpu.walk import element_cycles, native_lanes, pieces, points, tiles
-from acl_tvm.schedules.evaluation import Evaluation
+from acl_tvm.schedules.cpu.walk import Span, element_cycles, native_lanes, pieces, points, tiles, vectors
+from acl_tvm.schedules.evaluation import Evaluation, Lanes
+from acl_tvm.schedules.probe import Probe
 from acl_tvm.schedules.registry import Declined, Job, Knobs, Schedule, register
-from acl_tvm.spec import Shape
+from acl_tvm.spec import Shape, Spec
 
+SQUARE_BYTES = 16  # of a row of a tile
+AHEAD = 8  # rows between a prefetch and the use of its line
 NARROW = 8  # rows up to this long are unrolled
-
-
-def turned(nest: CpuNest, square: Sequence[Expr]) -> list[Expr]:
-    """Transpose as many vectors as each has lanes, by swapping ever smaller blocks across the diagonal."""
-    rows, count = list(square), len(square)
-    for half in (count >> level for level in range(1, count.bit_length())):
-        low = [lane - half + count if lane & half else lane for lane in range(count)]
-        for row in (row for row in range(count) if not row & half):
-            pair = rows[row], rows[row + half]
-            rows[row], rows[row + half] = (
-                nest.shuffle(pair, low),
-                nest.shuffle(pair, [lane + half for lane in low]),
-            )
-    return rows
 
 
 @once_per_job
@@ -57,9 +47,90 @@ def _survey_within(job: Job, stage: Tensor, shape: Shape) -> Survey:
     return survey(job, [(extent,) for extent in shape], visit, split=False)
 
 
-def _side(job: Job, stage: Tensor) -> int:
-    size = np.dtype(stage.dtype).itemsize
-    return max(min(job.target.cpu.vector_bytes // size, job.target.cpu.registers // 2), 2)
+class _Prefetch(Probe):
+    """Reading a stage here asks the real nest to fetch the cache lines that it would load."""
+
+    def __init__(self, job: Job, nest: CpuNest) -> None:
+        super().__init__(job)
+        self.nest, self.analyzer = nest, nest.analyzer
+
+    def load(self, tensor: Tensor, start: Expr, valid: int, count: int) -> Expr:
+        prefetch(self.nest, tensor, start)
+        return super().load(tensor, start, valid, count)
+
+
+def prefetch(nest: CpuNest, tensor: Tensor, position: Expr) -> None:
+    """Ask for an element's cache line. A position outside the tensor does no harm."""
+    line = tirx.address_of(tirx.BufferLoad(nest.buffer(tensor), [nest.lower(position)]))
+    nest.add(tirx.Evaluate(tirx.call_llvm_intrin("void", "llvm.prefetch", line, 0, 3, 1)))
+
+
+class _Turning:
+    """The loops over one block: `tall` down the axis that the stage is contiguous along, and `wide` across."""
+
+    def __init__(self, job: Job, nest: CpuNest, outer: Sequence[Expr], tall: Span, wide: Span) -> None:
+        self.job, self.nest, self.outer, self.tall, self.wide = job, nest, outer, tall, wide
+        (self.stage, self.axis), found = _subject(job), survey_map(job)
+        self.shape, self.down, self.across = found.parts[0], found.cuts[self.axis], found.cuts[-1]
+        self.side = _side(self.stage)
+        self.width = self.side * max(min(job.target.cpu.vector_bytes, 32) // SQUARE_BYTES, 1)
+
+    def direct(self) -> None:
+        for top, rows in tiles(self.nest, self.down, self.side, self.tall):
+            for left, columns in tiles(self.nest, self.across, self.width, self.wide):
+                lanes = self.nest.lanes(columns, self.width)
+                for row, value in enumerate(self._square(top, rows, left, columns)):
+                    self._finish(top + row, left + lanes.index, value, lanes)
+
+    def staged(self, block: Tensor) -> None:
+        """Go through scratch, so that both the reads and the writes follow memory, with its lines asked for ahead."""
+        nest, side, line = self.nest, self.side, LINE_BYTES * self.side // SQUARE_BYTES
+        for left, columns in tiles(nest, self.across, self.width, self.wide):
+            for top, rows in tiles(nest, self.down, side, self.tall):
+                lanes = nest.lanes(columns, self.width)
+                for row, value in enumerate(self._square(top, rows, left, columns)):
+                    nest.write(
+                        block, [top + row - self.tall[0], left + lanes.index - self.wide[0]], value, lanes
+                    )
+                for n in (
+                    range(0, self.width, line // side) if self.stage.free else ()
+                ):  # a share of the lines each turn
+                    ahead = self._place(top, left + max(self.width, AHEAD) + n + top // side % (line // side))
+                    _Prefetch(self.job, nest).read(self.stage, reindex(ahead, self.shape, self.stage.shape))
+        for row, _ in tiles(nest, self.down, 1, self.tall):
+            for column, lanes in vectors(nest, self.across, line, self.wide):
+                value = nest.read(block, [row - self.tall[0], column - self.wide[0]], lanes)
+                self._finish(row, column, value, lanes)
+                prefetch(
+                    nest,
+                    nest.output,
+                    nest.at_lane(ravel(self._place(row + AHEAD, column), self.shape), lanes, 0),
+                )
+
+    def _place(self, row: Expr, column: Expr) -> list[Expr]:
+        return [*self.outer[: self.axis], row, *self.outer[self.axis :], column]
+
+    def _square(self, top: Expr, rows: int, left: Expr, columns: int) -> list[Expr]:
+        """Return a tile's rows. A wider register holds squares side by side, and zips each within its own part."""
+        nest, side, lanes = self.nest, self.side, self.nest.lanes(rows, self.side)
+        places = (self._place(top + lanes.index, left + column) for column in range(columns))
+        read = [nest.read(self.stage, reindex(at, self.shape, self.stage.shape), lanes) for at in places]
+        read += read[-1:] * (self.width - columns)
+        square, half = [nest.concatenate(read[first::side]) for first in range(side)], side // 2
+        low = [lane - lane % side + lane % side // 2 + lane % 2 * self.width for lane in range(self.width)]
+        for _ in range(half.bit_length()):
+            pairs = zip(square[:half], square[half:], strict=True)
+            square = [nest.shuffle(pair, [lane + part for lane in low]) for pair in pairs for part in (0, half)]
+        return square[:rows]
+
+    def _finish(self, row: Expr, column: Expr, value: Expr, lanes: Lanes) -> None:
+        nest, at = self.nest, self._place(row, column)
+        with nest.providing({self.stage: value}):
+            nest.write(nest.output, at, compute_output(nest, at, self.shape, lanes), lanes, self.shape)
+
+
+def _side(stage: Tensor) -> int:
+    return SQUARE_BYTES // np.dtype(stage.dtype).itemsize
 
 
 @register
@@ -70,60 +141,31 @@ class Transposing(Schedule):
 
     def space(self, job: Job) -> Iterator[Knobs]:
         line = LINE_BYTES // np.dtype(_subject(job)[0].dtype).itemsize
-        for rows, columns in ((1, 16), (2, 8), (4, 4), (16, 1)):
-            yield {"rows": rows * line, "columns": columns * line}
+        yield {"block": 4 * line, "staged": False}
+        if all(len(cuts) == 2 for cuts in survey_map(job).cuts):
+            yield from ({"block": block, "staged": True} for block in (max(128, 4 * line), 64))
 
     def cost(self, job: Job, knobs: Knobs) -> float:
-        (stage, axis), found = _subject(job), survey_map(job)
-        side, shape = _side(job, stage), found.parts[0]
-        filled = math.prod(-(-extent // side) * side / extent for extent in (shape[axis], shape[-1]))
-        shuffles = side.bit_length() / side / job.target.cpu.vector_pipes
-        arithmetic = found.work / job.target.cpu.vector_bytes / job.target.cpu.vector_pipes
-        oblong = max(knobs["rows"], knobs["columns"]) / min(knobs["rows"], knobs["columns"])
-        return job.root.size * filled * (arithmetic + shuffles + 0.1) * (1 + oblong / 100)
+        (stage, axis), found, cpu = _subject(job), survey_map(job), job.target.cpu
+        side, extents = _side(stage), (found.parts[0][axis], found.parts[0][-1])
+        filled = math.prod(-(-extent // side) * side / extent for extent in extents)
+        work = (found.work / cpu.vector_bytes + side.bit_length() / side) / cpu.vector_pipes
+        distant = 2 * job.root.spec.nbytes > 2 * cpu.l2_bytes
+        return job.root.size * filled * work * (1 if knobs["staged"] == distant else 1.3)
 
     def blocks(self, knobs: Knobs) -> Mapping[str, Sequence[int]]:
-        return {"m": [4, knobs["rows"]], "n": [4, knobs["columns"]]}
+        return {"m": [4, knobs["block"]], "n": [4, knobs["block"]]}
 
     def emit(self, job: Job, knobs: Knobs, nest: CpuNest) -> None:
-        (stage, axis), found = _subject(job), survey_map(job)
-        shape, side = found.parts[0], _side(job, stage)
-        others = [each for each in range(len(shape) - 1) if each != axis]
-        blocks = [(shape[axis], knobs["rows"]), (shape[-1], knobs["columns"])]
-        counts = [*(shape[each] for each in others), *(-(-extent // size) for extent, size in blocks)]
+        (stage, axis), shape, size = _subject(job), survey_map(job).parts[0], knobs["block"]
+        counts = [*shape[:axis], *shape[axis + 1 : -1], -(-shape[axis] // size), -(-shape[-1] // size)]
+        # A line of padding spreads the rows of a block over the sets of the cache.
+        spec = Spec((min(size, shape[axis]), min(size, shape[-1]) + 4 * _side(stage)), stage.dtype)
+        block = nest.scratch(spec) if knobs["staged"] else None
         for spans in pieces(job, nest, counts, self.cost(job, knobs)):
             for *outer, down, across in points(nest, spans):
-                tall, wide = (
-                    (at * size, at * size + size) for at, (_, size) in zip((down, across), blocks, strict=True)
-                )
-                for top, rows in tiles(nest, found.cuts[axis], side, tall):
-                    for left, columns in tiles(nest, found.cuts[-1], side, wide):
-                        corner = [*outer[:axis], top, *outer[axis:], left]
-                        self._tile(nest, stage, shape, axis, corner, rows, columns, side)
-
-    @staticmethod
-    def _tile(
-        nest: CpuNest,
-        stage: Tensor,
-        shape: Shape,
-        axis: int,
-        corner: list[Expr],
-        rows: int,
-        columns: int,
-        side: int,
-    ) -> None:
-        def place(row: Expr, column: Expr) -> list[Expr]:
-            return [*corner[:axis], corner[axis] + row, *corner[axis + 1 : -1], corner[-1] + column]
-
-        down, across = nest.lanes(rows, side), nest.lanes(columns, side)
-        square = [
-            nest.read(stage, reindex(place(down.index, column), shape, stage.shape), down)
-            for column in range(columns)
-        ]
-        for row, value in enumerate(turned(nest, square + square[-1:] * (side - columns))[:rows]):
-            at = place(row, across.index)
-            with nest.providing({stage: value}):
-                nest.write(nest.output, at, compute_output(nest, at, shape, across), across, shape)
+                turning = _Turning(job, nest, outer, *((at * size, at * size + size) for at in (down, across)))
+                turning.direct() if block is None else turning.staged(block)
 
 
 @register

@@ -30,7 +30,7 @@ def widths(job: Job, found: Survey) -> list[int]:
 
 
 def element_cycles(job: Job, found: Survey, axis: int, width: int, run: int | None = None) -> float:
-    """Estimate the cycles for each element, with `width` lanes along an axis, in runs of its length or `run`."""
+    """Estimate an element's cycles with `width` lanes along an axis, in runs of its length or of `run`."""
     cpu, native = job.target.cpu, native_lanes(job, found)
     run = max(run or found.cuts[axis][-1], 1)
     pieces = (
@@ -40,9 +40,13 @@ def element_cycles(job: Job, found: Survey, axis: int, width: int, run: int | No
     arithmetic = found.work / cpu.vector_bytes / cpu.vector_pipes * filled
     # Loads lane by lane gain nothing from a wider vector, and many live registers spill.
     lanes, registers = min(width, run), width // native
-    crowded = registers > (2 if found.work > 60 and cpu.registers < 32 else 4) or (
-        found.scattered(axis) >= 1 and width > max(native, 16 // found.narrowest)
+    heavy = found.scattered(axis) > 1 or (found.work > 60 and cpu.registers < 32)
+    crowded = registers > (2 if heavy and found.narrowest > 1 else 4) or (
+        any(steps[axis] is None for steps in found.loads) and width > max(native, 16 // found.narrowest)
     )
+    crowded |= (
+        found.masks and found.work < 150 and found.narrowest >= 4 and registers > 1
+    )  # LLVM would pack and unpack them
     chained = 1 + (found.work > 24) / registers / 4
     return (arithmetic * chained + found.scattered(axis) + LOOP_CYCLES / lanes + LOOP_CYCLES / run) * (
         1 + crowded

@@ -29,6 +29,8 @@ def test_reductions(target, wide):
         like_numpy("mean", x.astype("float16"), axis=(1, 2)),
         like_numpy("prod", x, 1e-5, axis=1),
         like_numpy("argmax", ties),
+        like_numpy("argmin", np.round(x)),
+        like_numpy("argmax", np.where(x > 3, np.nan, np.round(x)).reshape(5, -1), axis=1),
         like_numpy("sum", ties > 0),
         like_numpy("sum", x[:, :0], axis=1),
         case(acl.sum_of_squares, x, axis=2, gives=(real(x) ** 2).sum(2).astype("float32")),
