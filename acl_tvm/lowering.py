@@ -27,6 +27,7 @@ class Settings:
     fast_math: bool = False
     chooser: Chooser = choose
     progress: Callable[[int, int], None] = lambda done, known: None
+    guard: bool = False  # compute the constants behind guard pages
 
 
 class _Step(NamedTuple):
@@ -61,7 +62,7 @@ def lower(graph: Graph, settings: Settings) -> tuple[Lowered, list[Report]]:
     running = [step for step in order if not step.root.constant]
     used = dict.fromkeys(tensor for step in running for tensor in step.built.arguments)
     wanted = [tensor for tensor in used if tensor.constant and tensor in steps]
-    values = _fold(wanted, [step for step in order if step.root.constant])
+    values = _fold(wanted, [step for step in order if step.root.constant], settings.guard)
     return _assemble(graph, running, values, settings), [step.report for step in running]
 
 
@@ -82,13 +83,12 @@ def _schedule(group: Group, settings: Settings) -> _Step:
     return _Step(group.root, built, report)
 
 
-def _fold(wanted: Sequence[Tensor], steps: Sequence[_Step]) -> dict[Tensor, Array]:
+def _fold(wanted: Sequence[Tensor], steps: Sequence[_Step], guard: bool) -> dict[Tensor, Array]:
     """Compute constant stages, such as packed weights, by running their kernels on this machine."""
     arrays = [aligned_empty(tensor.shape, tensor.dtype) for tensor in wanted]
     if wanted:
-        runner_for(_assemble(Graph([], wanted), steps, {}, Settings(targets.load("host"), threads=1))).run(
-            [], arrays
-        )
+        program = _assemble(Graph([], wanted), steps, {}, Settings(targets.load("host"), threads=1))
+        runner_for(program, guard=guard).run([], arrays)
     for array in arrays:
         array.flags.writeable = False
     return dict(zip(wanted, arrays, strict=True))

@@ -201,6 +201,8 @@ class Evaluation:
             return call
         if name == "call_pure_extern":
             name = arguments.pop(0).value
+        if name == "rarely":
+            return self._rarely(*arguments, scope=scope)
         operands = self._alike([self.evaluate(argument, scope) for argument in arguments])
         if name == "reinterpret":
             return self.nest.reinterpret(operands[0], vector_type(dtype_of(call), lanes_of(operands[0])))
@@ -251,9 +253,18 @@ class Evaluation:
                 }
                 lanes.append(single.spread(single.evaluate(call, picked)))
             return nest.concatenate(lanes, self.lanes.count)
-        result = nest.register(self.spread(const(0, dtype_of(call))))
+        held = "uint8" if dtype_of(call) == "bool" else dtype_of(call)  # a mask has no form in memory
+        result = nest.register(self.spread(const(0, held)))
         for taken in nest.branch(condition.expr if isinstance(condition, Index) else condition):
-            result.set(self.spread(self.evaluate(arms[not taken], dict(scope))))
+            result.set(nest.cast(self.spread(self.evaluate(arms[not taken], dict(scope))), held))
+        return nest.cast(result.get(), dtype_of(call))
+
+    def _rarely(self, condition: Expr, rare: Expr, usual: Expr, *, scope: Scope) -> Value:
+        nest, test = self.nest, self.spread(self.evaluate(condition, scope))
+        result = nest.register(self.spread(self.evaluate(usual, scope)))
+        for _ in nest.when(nest.any_lane(test)):
+            value = self.spread(self.evaluate(rare, dict(scope)))
+            result.set(nest.operate(tirx.Select, test, value, result.get()))
         return result.get()
 
     def _load(self, tensor: Tensor, position: Expr) -> Expr:
@@ -274,6 +285,8 @@ class Evaluation:
 
     def _gather(self, tensor: Tensor, indices: Sequence[Value]) -> Expr:
         self.nest.strides.append((tensor, None))
+        if tensor.ndim == 1 and (found := self.nest.look_up(tensor, indices[0])) is not None:
+            return self._as_stored(tensor, found)
         lanes = []
         for lane in range(self.lanes.valid):
             picked = [self._computed(self._pick(index, lane)) for index in indices]

@@ -153,6 +153,14 @@ class Nest(Statements, ABC):
             index = name
         return index if lanes == 1 else tirx.Ramp(index, 1, lanes)
 
+    def look_up(self, table: Tensor, indices: Expr) -> Expr | None:
+        """Read a stored vector at a vector of indices, if there is a faster way than lane by lane."""
+        return None
+
+    def any_lane(self, mask: Expr) -> Expr:
+        """Return a scalar that is true if any lane is. It may be true even if none is."""
+        return True if lanes_of(mask) > 1 else mask
+
     def broadcast(self, scalar: Expr, lanes: int) -> Expr:
         return scalar if lanes == 1 else tirx.Broadcast(scalar, lanes)
 

@@ -8,6 +8,7 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import accumulate, pairwise
 
 import numpy as np
 from tvm import te
@@ -77,26 +78,71 @@ class Transform:
         return result
 
 
-def transforms(convolution: Convolution, tile: int) -> tuple[Transform, Transform] | None:
+@dataclass(frozen=True)
+class Strided:
+    """A strided window is one unstrided window for each phase of the input. Their cells lie end to end."""
+
+    outputs: int
+    taps: int
+    stride: int
+
+    @cached_property
+    def phases(self) -> list[Transform | None]:
+        """None stands for a phase of one tap, which is best left as it is."""
+        counts = (len(range(phase, self.taps, self.stride)) for phase in range(min(self.stride, self.taps)))
+        return [Transform(self.outputs, taps) if taps > 1 else None for taps in counts]
+
+    @cached_property
+    def counts(self) -> list[int]:
+        return [phase.cells if phase else self.outputs for phase in self.phases]
+
+    @property
+    def cells(self) -> int:
+        return sum(self.counts)
+
+    @property
+    def offsets(self) -> list[int]:
+        """Where in the input each cell lies."""
+        return [phase + self.stride * cell for phase, count in enumerate(self.counts) for cell in range(count)]
+
+    @cached_property
+    def filter_matrix(self) -> Array:
+        parts = (phase.filter_matrix if phase else np.ones((self.outputs, 1)) for phase in self.phases)
+        return np.vstack([part @ np.eye(self.taps)[first :: self.stride] for first, part in enumerate(parts)])
+
+    def input(self, cells: Sequence[Expr]) -> list[Expr]:
+        return [value for phase, own in self._split(cells) for value in (phase.input(own) if phase else own)]
+
+    def output(self, products: Sequence[Expr]) -> list[Expr]:
+        parts = [phase.output(own) if phase else own for phase, own in self._split(products)]
+        return [sum(others, first) for first, *others in zip(*parts, strict=True)]
+
+    def _split(self, cells: Sequence[Expr]) -> list[tuple[Transform | None, Sequence[Expr]]]:
+        ends = pairwise(accumulate(self.counts, initial=0))
+        return [(phase, cells[start:stop]) for phase, (start, stop) in zip(self.phases, ends, strict=True)]
+
+
+def transforms(convolution: Convolution, tile: int) -> tuple[Strided, Strided] | None:
     """Return the transforms down and across for a tile of so many outputs a side, if it fits."""
     down, across = (
-        Transform(tile if sweep.size > 1 else 1, sweep.size) for sweep in (convolution.down, convolution.across)
+        Strided(tile if sweep.size > sweep.stride else 1, sweep.size, sweep.stride)
+        for sweep in (convolution.down, convolution.across)
     )
-    return (down, across) if max(down.cells, across.cells) <= MAX_CELLS else None
+    return (down, across) if max(*down.counts, *across.counts) <= MAX_CELLS else None
 
 
-def check(convolution: Convolution) -> None:
-    """Decline what Winograd cannot compute."""
+def check(convolution: Convolution, stride: int = 1) -> None:
+    """Decline what Winograd cannot compute, or what has another stride."""
     window = convolution.down, convolution.across
     if convolution.image.dtype not in FLOATS:
         raise Declined("integer sums must be exact, and Winograd's are not")
-    if any(sweep.stride > 1 or sweep.dilation > 1 for sweep in window):
-        raise Declined("it needs a stride and a dilation of 1")
-    if not 1 < max(sweep.size for sweep in window) < MAX_CELLS:
-        raise Declined(f"it needs a window larger than 1x1 and up to {MAX_CELLS - 1}x{MAX_CELLS - 1}")
+    if max(sweep.stride for sweep in window) != stride or any(sweep.dilation > 1 for sweep in window):
+        raise Declined(f"it needs a stride of {stride} and a dilation of 1")
+    if not stride < max(sweep.size for sweep in window) < MAX_CELLS:
+        raise Declined(f"it needs a window with a side of {stride + 1} to {MAX_CELLS - 1}, and none longer")
 
 
-def filters(convolution: Convolution, down: Transform, across: Transform) -> Tensor:
+def filters(convolution: Convolution, down: Strided, across: Strided) -> Tensor:
     """Define the transformed weights, float32 of (groups * cells in a tile, C / groups, N / groups)."""
     rhs, cells = convolution.rhs, down.cells * across.cells
     groups, channels = rhs.shape[0], rhs.shape[1] // (down.taps * across.taps)

@@ -74,25 +74,30 @@ def _heavy(tensor: Tensor) -> bool:
 def _epilogues(order: Sequence[Tensor]) -> tuple[set[Tensor], set[Tensor]]:
     """Find the stages that follow a heavy one element by element, and so belong in that one's kernel.
 
-    Where the epilogues of two patterns meet, the later goes on. The ends of the others are returned too.
+    Where the epilogues of two patterns meet, the later goes on. The others end at their narrowest stage, and
+    those ends are returned too.
     """
+    operands = {_behind_free(source) for tensor in order if tensor.pattern for source in tensor.inputs}
     heads: dict[Tensor, int] = {}  # the heavy stage that each one follows, by its place in the order
+    narrowest: dict[Tensor, Tensor] = {}  # the last of the smallest stages on the way from there
     ends: set[Tensor] = set()
     for number, tensor in enumerate(order):
-        follows = [read.tensor for read in tensor.reads if read.tensor in heads and _aligned(tensor, read)]
-        normalises = any(read.tensor in heads and _per_row(tensor, read) for read in tensor.reads)
-        if tensor.stored:
-            continue
-        if _heavy(tensor):
-            heads[tensor] = number
-        elif follows and not normalises:
-            heads[tensor] = max(heads[source] for source in follows)
-            for source in follows:
-                if heads[source] != heads[tensor] and order[heads[source]].pattern:
-                    while source.free:
-                        source = source.inputs[0]
-                    ends.add(source)
+        reads = [read for read in tensor.reads if read.tensor in heads and read.tensor not in operands]
+        follows = [read.tensor for read in reads if _aligned(tensor, read)]
+        if _heavy(tensor) and not tensor.stored:
+            heads[tensor], narrowest[tensor] = number, tensor
+        elif follows and not tensor.stored and not any(_per_row(tensor, read) for read in reads):
+            latest = max(follows, key=heads.__getitem__)
+            heads[tensor], before = heads[latest], narrowest[latest]
+            narrowest[tensor] = before if tensor.free or before.spec.nbytes < tensor.spec.nbytes else tensor
+            ends |= {narrowest[x] for x in follows if heads[x] != heads[latest] and order[heads[x]].pattern}
     return set(heads), ends
+
+
+def _behind_free(tensor: Tensor) -> Tensor:
+    while tensor.free and not tensor.stored and tensor.reads:
+        tensor = tensor.reads[0].tensor
+    return tensor
 
 
 def _merged(needs: Sequence[Use]) -> list[Use]:

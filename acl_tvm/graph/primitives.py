@@ -106,6 +106,14 @@ def saturating_shift(x: Expr, amount: Expr) -> Expr:
     return saturate(x.astype("int64") << amount.astype("int64"), "int32")
 
 
+def rarely(condition: Expr, rare: Expr, usual: Expr) -> Expr:
+    """Select, for a costly value that is seldom chosen: it is computed only where some lane needs it."""
+    return tirx.call_pure_extern(dtype_of(usual), "rarely", condition, rare, usual)
+
+
+PORTABLE["rarely"] = tirx.Select
+
+
 def round_to_int(x: Expr) -> Expr:
     """Round a float32 to int32, halves to even. It saturates, and NaN gives 0: NEON's fcvtns."""
     return tirx.call_pure_extern("int32", "round_to_int", x)

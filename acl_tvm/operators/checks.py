@@ -1,6 +1,5 @@
 """Checks of arguments that many operators share. Each error names the argument and what is accepted."""
 
-import math
 import numbers
 from collections.abc import Sequence
 from typing import Any
@@ -22,8 +21,8 @@ def check_rank(name: str, x: Tensor, rank: int, axes: str) -> None:
 
 def number(name: str, value: Any) -> float:
     """Return a finite real number."""
-    if not isinstance(value, numbers.Real) or not math.isfinite(value):
-        raise Error(f"{name}={value!r} must be a finite number")
+    if not isinstance(value, numbers.Real) or not abs(float(value)) <= 3.4028234e38:
+        raise Error(f"{name}={value!r} must be a number that is finite as a float32")
     return float(value)
 
 

@@ -12,6 +12,7 @@ from acl_tvm.graph.primitives import Expr, dtype_of, lanes_of
 from acl_tvm.graph.tensor import Tensor
 from acl_tvm.lowered import CpuKernel
 from acl_tvm.schedules.cpu.llvm import compile_function
+from acl_tvm.schedules.cpu.tables import look_up
 from acl_tvm.schedules.nest import Built, Nest, flat_buffer
 from acl_tvm.schedules.registry import Job
 from acl_tvm.schedules.statements import ATOMS, sequence, vector_type
@@ -158,6 +159,12 @@ class CpuNest(Nest):
         if isinstance(number, tirx.FloatImm) and number.value == number.value:
             return result
         return self.bind(tirx.Select(tirx.EQ(b, b), result, b))
+
+    def look_up(self, table: Tensor, indices: Expr) -> Expr | None:
+        return look_up(self, table, indices)
+
+    def any_lane(self, mask: Expr) -> Expr:
+        return self.intrinsic("llvm.vector.reduce.or", "bool", mask) if lanes_of(mask) > 1 else mask
 
     def instruction(self, name: str, operands: Sequence[Expr]) -> Expr | None:
         dtype, lanes = dtype_of(operands[0]), lanes_of(operands[0])

@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 
@@ -23,6 +23,7 @@ from acl_tvm.schedules.statements import as_index
 from acl_tvm.spec import Spec
 
 BLOCKS = {"row_block": (0, 1, 2, 3, 4, 6, 8, 16), "column_block": (0, 1, 2, 4, 8, 16)}
+CHUNK = 8  # vectors of channels that go through both passes of a transform together, within L1
 SPACER = 16  # floats between the cells of a tile in scratch, which would otherwise share cache sets
 
 
@@ -56,7 +57,7 @@ class Layout:
 
     def cycles(self) -> float:
         plan, cpu, tiles = self.plan, self.job.target.cpu, self.plan.problem.length
-        each = self.cells * (6 / cpu.vector_pipes + 1) * tiles * self.groups
+        each = self.cells * (6 / cpu.vector_pipes + 1) / self.down.stride**0.5 * tiles * self.groups
         inputs, outputs = (
             ceil_div(self.channels, plan.unit.lanes) * plan.column_blocks,
             ceil_div(self.outputs, plan.unit.lanes),
@@ -69,16 +70,12 @@ class Layout:
         scratch = self.cells * rows * (self.channels + columns) * 4
         passes = plan.row_blocks if weights + scratch > cpu.l2_bytes * 0.4 else 1
         moved = 2 * scratch * plan.tasks * min(1, scratch / cpu.l2_bytes) ** 2 * (scratch > cpu.l2_bytes * 0.3)
-        work += (
-            moved + weights * self.groups * passes
-        ) * FROM_MEMORY + weights * self.groups * plan.row_blocks * FROM_L2
+        work += moved * FROM_MEMORY + weights * self.groups * plan.row_blocks * FROM_L2
         operands = sum(x.spec.nbytes for x in (self.job.pattern.image, self.job.pattern.rhs, self.job.root))
         work += 10 * max(0, scratch * plan.threads - max(operands, cpu.l1_bytes))
-        return (
-            work
-            if plan.threads == 1
-            else work * (ceil_div(plan.tasks, plan.threads) + 0.1) / plan.tasks + THREAD_CYCLES
-        )
+        if plan.threads > 1:
+            work = work * (ceil_div(plan.tasks, plan.threads) + 0.1) / plan.tasks + THREAD_CYCLES
+        return work + weights * self.groups * passes * FROM_MEMORY  # which more threads do not speed up
 
 
 @register
@@ -86,7 +83,7 @@ class Winograd(Schedule):
     """Knobs: the outputs along one side of a `tile`, and the register tile and blocks of its products."""
 
     name, backend, family = "winograd", "cpu", "convolution"
-    tolerance = winograd.TOLERANCE
+    tolerance, stride = winograd.TOLERANCE, 1
 
     def space(self, job: Job) -> Iterator[Knobs]:
         return ({**tile, **block} for tile in self._tiles(job) for block in self._blocks(job))
@@ -117,7 +114,7 @@ class Winograd(Schedule):
         )
 
     def _tiles(self, job: Job) -> list[Knobs]:
-        winograd.check(job.pattern)
+        winograd.check(job.pattern, self.stride)
         lanes = job.target.cpu.vector_bytes // 4
         tiles = [
             {"tile": tile, "rows": rows, "columns": vectors * lanes}
@@ -131,6 +128,13 @@ class Winograd(Schedule):
         return [dict(zip(values, each, strict=True)) for each in itertools.product(*values.values())]
 
 
+@register
+class Polyphase(Winograd):
+    """Winograd for a stride of 2, over the even and the odd cells of the input."""
+
+    name, stride = "polyphase", 2
+
+
 @dataclass
 class Kernel(Layout):
     nest: CpuNest
@@ -141,6 +145,7 @@ class Kernel(Layout):
         self.rows, self.width = plan.block_rows * plan.rows, plan.block_panels * plan.columns
         self.inputs = nest.scratch(Spec((self.cells, self.rows * self.channels + SPACER)))
         self.products = nest.scratch(Spec((self.cells, self.rows * self.width + SPACER)))
+        self.halfway = nest.scratch(Spec((self.down.cells, self.across.cells, CHUNK * plan.unit.lanes)))
         for task in nest.tasks(plan.tasks, plan.threads):
             group, column_block, row_block = map(
                 nest.let, unravel(task, (self.groups, plan.column_blocks, plan.row_blocks))
@@ -158,13 +163,7 @@ class Kernel(Layout):
                             group * self.cells + cell, cell, row * plan.rows, rows, panel, n, columns
                         )
             for slot, place in self._tiles(row_block):
-                lanes = plan.unit.lanes
-                for vector, n, valid in nest.block_of_tiles(
-                    column_block, self.width // lanes, self.outputs, lanes
-                ):
-                    self._transform_output(
-                        group, slot * self.width + vector * lanes, n, nest.lanes(valid), *place
-                    )
+                self._transform_output(group, column_block, slot, *place)
 
     def _tiles(self, row_block: Expr) -> Iterator[tuple[Expr, tuple[Expr, ...]]]:
         """Loop over a block's tiles. Yields each one's number in the block, and its batch and first output."""
@@ -172,36 +171,63 @@ class Kernel(Layout):
             batch, y, x = map(self.nest.let, unravel(tile, self.grid))
             yield slot, (batch, y * self.down.outputs, x * self.across.outputs)
 
+    def _vectors(self, count: Expr) -> Iterator[tuple[Expr, Lanes]]:
+        """Loop over the whole vectors of a chunk, or take one ragged vector. Yields (channels, lanes)."""
+        width = self.plan.unit.lanes
+        lanes = self.nest.lanes(count if isinstance(count, int) and count < width else width)
+        for vector in self.nest.loop((count + width - 1) // width):
+            yield vector * width + lanes.index, lanes
+
+    def _chunks(self, block: Expr, size: int, extent: int) -> Iterator[tuple[Expr, Expr]]:
+        """Loop over a block of channels. Yields (first channel within the block, count)."""
+        nest, width = self.nest, self.plan.unit.lanes
+        vectors = nest.let(tirx.min(as_index(size // width), extent // width - block * (size // width)))
+        for chunk in nest.loop((vectors + CHUNK - 1) // CHUNK):
+            yield chunk * CHUNK * width, nest.let(tirx.min(as_index(CHUNK), vectors - chunk * CHUNK)) * width
+        if extent % width:
+            for _ in nest.when(as_index(block) >= extent // size):
+                yield extent % size - extent % width, extent % width
+
     def _transform_input(self, group: Expr, slot: Expr, batch: Expr, y: Expr, x: Expr) -> None:
-        nest, convolution = self.nest, self.job.pattern
-        height, width = convolution.image.shape[1:3]
-        top, left = y - convolution.down.before, x - convolution.across.before
-        real = converted(convolution.image, "float32")
-        for whole in nest.branch(
-            inside((top, left), (height - self.down.cells + 1, width - self.across.cells + 1))
-        ):
-            for first, valid in nest.tiles(self.channels, self.plan.unit.lanes):
-                lanes = nest.lanes(valid)
+        nest, convolution, across = self.nest, self.job.pattern, self.across
+        image, (height, width) = converted(convolution.image, "float32"), convolution.image.shape[1:3]
+        lines = [as_index(convolution.down.cell(y, 0) + offset) for offset in self.down.offsets]
+        nearest = [nest.let(tirx.max(tirx.min(line, height - 1), 0)) for line in lines]
 
-                def cell(i: int, j: int) -> Expr:
-                    channel, at = group * self.channels + first + lanes.index, (top + i, left + j)
-                    if whole:
-                        return nest.read(real, (batch, *at, channel), lanes)
-                    nearest = [
-                        nest.let(tirx.max(tirx.min(as_index(index), extent - 1), 0))
-                        for index, extent in zip(at, (height, width), strict=True)
-                    ]
-                    return nest.masked(
-                        nest.read(real, (batch, *nearest, channel), lanes), inside(at, (height, width))
-                    )
+        def column(j: Expr, pixel: Expr, first: Expr, count: Expr) -> None:
+            for present in nest.branch(inside([pixel], [width])):
+                for whole in (
+                    nest.branch(tirx.all(*(inside([line], [height]) for line in lines))) if present else [True]
+                ):
+                    for channel, lanes in self._vectors(count):
+                        values = [nest.fill(0, "float32", lanes.count)] * len(lines)
+                        if present:
+                            at = group * self.channels + first + channel
+                            cells = [nest.read(image, (batch, line, pixel, at), lanes) for line in nearest]
+                            if not whole:
+                                cells = [
+                                    nest.masked(cell, inside([line], [height]))
+                                    for cell, line in zip(cells, lines, strict=True)
+                                ]
+                            values = nest.apply(self.down.input, cells, lanes)
+                        for i, value in enumerate(values):
+                            nest.write(self.halfway, (i, j, channel), value, lanes)
 
-                for i, j, value in self._both_ways(self.down.input, self.across.input, cell, lanes):
-                    nest.write(
-                        self.inputs,
-                        (i * self.across.cells + j, slot * self.channels + first + lanes.index),
-                        value,
-                        lanes,
-                    )
+        for first, count in self._chunks(0, ceil_div(self.channels, 64) * 64, self.channels):
+            for phase, cells in enumerate(across.counts):
+                for j in nest.loop(cells):
+                    pixel = nest.let(convolution.across.cell(x, 0) + phase + j * across.stride)
+                    column(sum(across.counts[:phase]) + j, pixel, first, count)
+            for i in nest.loop(self.down.cells):
+                for channel, lanes in self._vectors(count):
+                    row = [nest.read(self.halfway, (i, j, channel), lanes) for j in range(across.cells)]
+                    for j, value in enumerate(nest.apply(across.input, row, lanes)):
+                        nest.write(
+                            self.inputs,
+                            (i * across.cells + j, slot * self.channels + first + channel),
+                            value,
+                            lanes,
+                        )
 
     def _multiply(self, z: Expr, cell: Expr, row: Expr, rows: int, panel: Expr, n: Expr, columns: int) -> None:
         nest, plan = self.nest, self.plan
@@ -225,41 +251,29 @@ class Kernel(Layout):
                 self.products, (cell, (row + p) * self.width + panel * plan.columns + column), value, lanes
             )
 
-    def _transform_output(
-        self, group: Expr, position: Expr, n: Expr, lanes: Lanes, batch: Expr, y: Expr, x: Expr
-    ) -> None:
-        nest, convolution = self.nest, self.job.pattern
-        height, width = convolution.down.outputs, convolution.across.outputs
-
-        def product(i: int, j: int) -> Expr:
-            return nest.read(self.products, (i * self.across.cells + j, position + lanes.index), lanes)
-
-        bias = (
-            None if convolution.bias is None else nest.read(convolution.bias, (group, n + lanes.index), lanes)
-        )
-        for i, j, value in self._both_ways(self.down.output, self.across.output, product, lanes):
-            for _ in nest.when(inside((y + i, x + j), (height, width))):
-                total = value if bias is None else nest.operate(tirx.Add, value, bias)
-                nest.finish(
-                    self.job.anchor,
-                    (group, (batch * height + y + i) * width + x + j, n + lanes.index),
-                    total,
-                    lanes,
-                )
-
-    def _both_ways(
-        self,
-        down: Callable[[Sequence[Expr]], list[Expr]],
-        across: Callable[[Sequence[Expr]], list[Expr]],
-        cell: Callable[[int, int], Expr],
-        lanes: Lanes,
-    ) -> Iterator[tuple[int, int, Expr]]:
-        """Transform a tile's columns and then its rows."""
-        nest = self.nest
-        columns = [
-            nest.apply(down, [cell(i, j) for i in range(self.down.cells)], lanes)
-            for j in range(self.across.cells)
-        ]
-        for i, row in enumerate(zip(*columns, strict=True)):
-            for j, value in enumerate(nest.apply(across, row, lanes)):
-                yield i, j, value
+    def _transform_output(self, group: Expr, block: Expr, slot: Expr, batch: Expr, y: Expr, x: Expr) -> None:
+        nest, convolution, across = self.nest, self.job.pattern, self.across
+        height, width, bias = convolution.down.outputs, convolution.across.outputs, convolution.bias
+        for first, count in self._chunks(block, self.width, self.outputs):
+            for j in nest.loop(across.cells):
+                for channel, lanes in self._vectors(count):
+                    at = slot * self.width + first + channel
+                    cells = [
+                        nest.read(self.products, (i * across.cells + j, at), lanes)
+                        for i in range(self.down.cells)
+                    ]
+                    for i, value in enumerate(nest.apply(self.down.output, cells, lanes)):
+                        nest.write(self.halfway, (i, j, channel), value, lanes)
+            for i in nest.loop(tirx.min(as_index(self.down.outputs), height - y)):
+                start = nest.let((batch * height + y + i) * width + x)
+                for _, pixels in nest.tile(x // across.outputs, width, across.outputs):
+                    for channel, lanes in self._vectors(count):
+                        row = [nest.read(self.halfway, (i, j, channel), lanes) for j in range(across.cells)]
+                        n = nest.let(block * self.width + first + channel - lanes.index) + lanes.index
+                        for j, value in enumerate(nest.apply(across.output, row, lanes)[:pixels]):
+                            total = (
+                                value
+                                if bias is None
+                                else nest.operate(tirx.Add, value, nest.read(bias, (group, n), lanes))
+                            )
+                            nest.finish(self.job.anchor, (group, start + j, n), total, lanes)

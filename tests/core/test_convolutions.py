@@ -116,6 +116,13 @@ def test_winograd_keeps_its_error_bound(target, size, tile):
     assert_close(result, correlate(x, w, padding=((1, 1), (1, 1))), 1e-4)
 
 
+@pytest.mark.parametrize(("target", "size"), [("host", (7, 2)), ("rpi5", (3, 3))])
+def test_winograd_over_the_phases_of_a_stride(target, size):
+    x, w = draw((2, 13, 16, 37)), draw((22, *size, 37))
+    result = run(lambda x: acl.conv2d(x, w, stride=2, padding=1), x, target=target, schedule="polyphase")
+    assert_close(result, correlate(x, w, (2, 2), ((1, 1), (1, 1))), 1e-4)
+
+
 def test_no_buffer_holds_the_whole_im2col():
     x, w = acl.Spec((1, 96, 96, 8)), draw((8, 5, 5, 8))
     lowered = acl.build(acl.conv2d, x, w, padding=2, schedule="im2col", target="rpi5").lowered
