@@ -6,6 +6,7 @@ from abc import ABC
 from collections.abc import Sequence
 
 import numpy as np
+import tvm_ffi
 from tvm import tirx
 
 from acl_tvm.graph.primitives import Expr, dtype_of, lanes_of
@@ -13,7 +14,7 @@ from acl_tvm.schedules.nest import Nest
 from acl_tvm.schedules.opencl import helpers
 from acl_tvm.schedules.opencl.language import WIDTHS, c_type, snippet, suffix
 from acl_tvm.schedules.registry import Job
-from acl_tvm.schedules.statements import vector_type
+from acl_tvm.schedules.statements import as_index, vector_type
 
 BUILT_IN = {name: name for name in ("fabs", "sqrt", "floor", "ceil", "trunc", "clz", "fma")} | {
     "nearbyint": "rint",
@@ -23,6 +24,15 @@ BUILT_IN = {name: name for name in ("fabs", "sqrt", "floor", "ceil", "trunc", "c
 COMPARISONS = (tirx.EQ, tirx.NE, tirx.LT, tirx.LE, tirx.GT, tirx.GE)
 WRAPPING = {tirx.Add: "+", tirx.Sub: "-", tirx.Mul: "*"}
 WITHOUT_FMA = ("midgard", "adreno")  # their fma is a slow library routine, and mad is the instruction
+
+
+def reciprocal(divisor: int, largest: int) -> tuple[int, int] | None:
+    """Return (factor, shift) such that n * factor >> shift is n // divisor up to `largest`, within int32."""
+    for shift in range(31) if divisor > 0 and divisor.bit_count() > 1 else ():
+        factor = -(-(1 << shift) // divisor)
+        if largest * (factor * divisor - (1 << shift)) < 1 << shift:
+            return (factor, shift) if largest * factor < 2**31 else None
+    return None
 
 
 class Arithmetic(Nest, ABC):
@@ -56,6 +66,20 @@ class Arithmetic(Nest, ABC):
 
     def bind(self, value: Expr) -> Expr:
         return value if isinstance(value, tirx.Broadcast) else super().bind(value)
+
+    def lower(self, index: Expr) -> Expr:
+        """Divide a small index by a constant in one multiplication: Mali takes several for a high half."""
+
+        def divide(node: Expr) -> Expr:
+            bounds, divisor = self.analyzer.const_int_bound(node.a), node.b
+            known = isinstance(divisor, tirx.IntImm) and bounds.min_value >= 0
+            if not known or not (found := reciprocal(divisor.value, bounds.max_value)):
+                return node
+            quotient = (node.a * found[0]) >> found[1]
+            return quotient if isinstance(node, tirx.FloorDiv) else node.a - quotient * divisor
+
+        rule = (tirx.FloorDiv, tirx.FloorMod), divide
+        return super().lower(tvm_ffi.structural_map(as_index(index), rule))
 
     def shuffle(self, vectors: Sequence[Expr], lanes: Sequence[int]) -> Expr:
         dtype = dtype_of(vectors[0])
@@ -108,8 +132,8 @@ class Arithmetic(Nest, ABC):
             result = self.operate(kind, *wide)
             return result if kind in COMPARISONS else self.cast(result, dtype)
         if kind is tirx.Select:
-            width = "uint32" if dtype == "bool" else f"int{8 * np.dtype(dtype).itemsize}"
-            test = "{}" if lanes == 1 else f"convert_{c_type(width, lanes)}({{}})"
+            width = "int32" if dtype == "bool" else f"int{8 * np.dtype(dtype).itemsize}"
+            test = "{}" if lanes == 1 else f"convert_{c_type(width, lanes)}(as_int{lanes}({{}}))"
             return self.code(dtype, lanes, test + " ? {} : {}", *operands)
         if kind in COMPARISONS and lanes > 1:
             return self.call(f"convert_uint{lanes}", "bool", kind(*operands))

@@ -23,7 +23,7 @@ class Im2col(Planned):
         return tiling(knobs, rhs=rhs_layout(knobs), split=split, mmul=knobs["mmul"])
 
     def tabled(self, job: Job) -> Knobs:
-        kind = tables.lookup(job, "schedule")
+        kind = tables.schedule(job)
         if kind in (None, "split_k"):
             return {**tables.knobs(job, "split_k"), "transpose": dot_extension(job) is not None}
         mmul = "mmul" in str(kind)
@@ -31,7 +31,7 @@ class Im2col(Planned):
         return {**group, **tables.knobs(job, "reshaped_only_rhs" + "_mmul" * mmul), "split": 1, "mmul": mmul}
 
     def preferred(self, job: Job) -> bool:
-        return tables.lookup(job, "schedule") != "texture"
+        return tables.schedule(job) != "texture"
 
 
 @register

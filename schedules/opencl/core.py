@@ -166,7 +166,7 @@ class Core:
                 self._add(*(self._last_part(side, read, run, part) for side, read, part in sides))
 
     def _last_part(self, side: int, read: Reader, run: Expr, part: Expr) -> Block:
-        """Read a part of the step that the run ends in, with zeros past that end: all work-items must multiply."""
+        """Read a part of a run's last step, with zeros past its end: all work-items must multiply."""
         nest, k0, size = self.nest, self.plan.k0, (self.plan.m0, self.plan.n0)[side]
         first = self.sizes.length // (TEAM * k0) * TEAM
         whole, rest = divmod(self.sizes.length - first * k0, k0)
@@ -218,6 +218,7 @@ class Core:
         for _ in nest.when(seat.wanted):
             for row in team.share(nest, len(totals)):
                 whole = nest.register(nest.fill(0, parts.dtype, lanes.count))
+                nest.unroll(nest.gpu.family != "generic")  # once, where code size matters more than latency
                 for member in nest.loop(team.size):
                     part = nest.read(parts, (row, member, team.number, lanes.index), lanes)
                     whole.set(nest.operate(tirx.Add, whole.get(), part))

@@ -57,11 +57,14 @@ class Depthwise(Schedule):
         unit, multiplier = multiply_add(job, nest, weights), channels // image.shape[3]
 
         def cell(b: Expr, y: Expr, x: Expr, c: Expr) -> Expr:
-            at = y - down.before, x - across.before
             zero = const(image.spec.zero_point, storage(image.dtype))
-            return tirx.if_then_else(inside(at, image.shape[1:3]), image(b, *at, c // multiplier), zero)
+            return tirx.if_then_else(
+                inside([x - across.before], image.shape[2:3]),
+                image(b, y, x - across.before, c // multiplier),
+                zero,
+            )
 
-        padded = compute(image.spec.unstored((batch, down.reach, across.reach, channels)), cell)
+        padded = compute(image.spec.unstored((*image.shape[:2], across.reach, channels)), cell)
         counts = batch, height, -(-width // pixels), -(-channels // lanes.valid)
         for task in nest.tasks(math.prod(counts)):
             b, y, tile, vector = map(nest.let, unravel(task, counts))
@@ -72,11 +75,16 @@ class Depthwise(Schedule):
                 taps = [
                     unit.factor(weights, nest.read(weights, (dy, dx, c), lanes)) for dx in range(across.size)
                 ]
-                for column, uses in _columns(across, pixels).items():
-                    at = b, y * down.stride + dy * down.dilation, x * across.stride + column, c
-                    value = unit.factor(image, nest.read(padded, at, lanes))
-                    for pixel, dx in uses:
-                        sums[pixel].set(unit.add(sums[pixel].get(), value, taps[dx]))
+                row = down.cell(y, dy)
+                for within in nest.branch(inside([row], image.shape[1:2])):  # one test for the row
+                    for column, uses in _columns(across, pixels).items():
+                        value = nest.fill(0, unit.dtype, lanes.count)
+                        if within:
+                            value = unit.factor(
+                                image, nest.read(padded, (b, row, x * across.stride + column, c), lanes)
+                            )
+                        for pixel, dx in uses:
+                            sums[pixel].set(unit.add(sums[pixel].get(), value, taps[dx]))
             for pixel, cell_sum in enumerate(sums):
                 total = nest.cast(cell_sum.get(), job.anchor.dtype)
                 if pattern.bias is not None:

@@ -12,6 +12,7 @@ from acl_tvm.schedules.probe import Probe, run_length
 from acl_tvm.schedules.registry import Declined, Job, Knobs, Schedule, register
 
 SQUARE = 4
+LONGEST_RUN = 512
 
 
 def vector_widths(job: Job) -> list[int]:
@@ -31,7 +32,7 @@ def scattered(job: Job, axis: int) -> float:
 
 
 def spread_outputs(job: Job, width: int) -> tuple[int, int, int]:
-    """Return where the output's axes divide into rows and a run of vectors, and the count and length of rows."""
+    """Divide the output's axes into rows and a run of vectors. Return (where, rows, their length)."""
     shape = job.root.shape
     split = len(shape) - (run_length(job, width) if width > 1 else len(shape))
     return split, math.prod(shape[:split]), math.prod(shape[split:])
@@ -69,6 +70,10 @@ class Elementwise(Schedule):
 @register
 class SerialReduction(Elementwise):
     family = "reduction"
+
+    def cost(self, job: Job, knobs: Knobs) -> float:
+        """One running sum loses accuracy over a long run, which `team` cuts into blocks."""
+        return super().cost(job, knobs) if math.prod(job.anchor.reduction or ()) <= LONGEST_RUN else math.inf
 
 
 @register

@@ -58,7 +58,7 @@ class Planned(Schedule):
         return tables.knobs(job, self.name)
 
     def preferred(self, job: Job) -> bool:
-        return tables.lookup(job, "schedule") in (None, self.name)
+        return tables.schedule(job) in (None, self.name)
 
     def space(self, job: Job) -> Iterator[Knobs]:
         yield from self.shortlist(job, {})

@@ -25,7 +25,11 @@ static int$n high_multiply$n(int$n a, int$n b) {
   return as_int$n((as_uint$n(mul_hi(a, b)) << 1) + (((low >> 30) + 1) >> 1));
 }"""
 _HALF_BITS = """\
-static ushort$n half_bits$n(float$n x) { ushort$n bits; vstore_half${n}_rte(x, 0, (half*)&bits); return bits; }"""
+static ushort$n half_bits$n(float$n x) {
+  ushort$n bits;
+  vstore_half${n}_rte(x, 0, (half*)&bits);
+  return bits;
+}"""
 _HALF_VALUE = """\
 static float$n half_value$n(ushort$n bits) { return vload_half$n(0, (half*)&bits); }"""
 _AS_FLOAT = """\

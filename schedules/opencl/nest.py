@@ -21,6 +21,7 @@ from acl_tvm.spec import Spec
 
 PIXEL = 4
 TASK_GROUP = 128
+ALIGNED = "__attribute__((aligned(64)))"
 SAMPLER = "__constant sampler_t nearest = CLK_NORMALIZED_COORDS_FALSE | CLK_ADDRESS_NONE | CLK_FILTER_NEAREST;"
 
 
@@ -123,8 +124,7 @@ class OpenClNest(Arithmetic):
     def build(self) -> Built:
         parameters = [self._parameter(tensor) for tensor in self.arguments]
         local = [
-            f"{space} {c_type('uint16' if tensor.dtype == 'float16' else _element(tensor))} {name}[{tensor.size}]"
-            " __attribute__((aligned(64)))"
+            f"{space} {_declared(tensor).replace('half', 'ushort')} {name}[{tensor.size}] {ALIGNED}"
             for tensor, (name, space) in self._scratch.items()
         ]
         body = body_text(self.body())

@@ -8,7 +8,7 @@ from tvm import tirx
 
 from acl_tvm.graph.primitives import Expr, dtype_of, lanes_of
 from acl_tvm.graph.tensor import Tensor, unravel
-from acl_tvm.schedules.evaluation import Evaluation, Lanes
+from acl_tvm.schedules.evaluation import UNROLLED_TERMS, Evaluation, Lanes
 from acl_tvm.schedules.opencl import machine
 from acl_tvm.schedules.opencl.nest import OpenClNest
 from acl_tvm.schedules.probe import Probe
@@ -168,11 +168,14 @@ class TeamReduction(Schedule):
 
     def space(self, job: Job) -> Iterator[Knobs]:
         terms = math.prod(job.anchor.reduction or ())
-        if not terms:
-            raise Declined("there is nothing to reduce")
+        if terms < 2:
+            raise Declined("there is nothing to share")
         along = "terms" if runs_along_terms(job, job.anchor) else "outputs"
         for size in team_sizes(job, terms):
-            yield {"size": size, "lanes_along": along}
+            if (
+                size > 1 or along == "terms" or terms > UNROLLED_TERMS
+            ):  # or `elementwise` does the same, unrolled
+                yield {"size": size, "lanes_along": along}
 
     def cost(self, job: Job, knobs: Knobs) -> float:
         results, terms = job.root.size, math.prod(job.anchor.reduction or ())

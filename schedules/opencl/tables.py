@@ -9,33 +9,50 @@ A table has a list of rules for each type, and the first rule whose conditions a
 import operator
 import re
 
-from acl_tvm.errors import Error
+from acl_tvm.errors import Error, one_of
 from acl_tvm.schedules.opencl.machine import gpu_of
 from acl_tvm.schedules.opencl.plan import sizes_of
-from acl_tvm.schedules.registry import Job, Knobs, Request
+from acl_tvm.schedules.opencl.units import MATRIX_MULTIPLY
+from acl_tvm.schedules.registry import SCHEDULES, Job, Knobs, Request
 
 COMPARE = {"<=": operator.le, "<": operator.lt, "=": operator.eq, ">=": operator.ge, ">": operator.gt}
 ROWS = {"float32": "float32", "float16": "float16", "bfloat16": "float32", "int8": "int8", "uint8": "int8"}
 
 
-def lookup(job: Job, table: str) -> str | None:
-    """Return the text of the first rule that applies to the job, if the target has one."""
+def _answers(job: Job, table: str) -> list[str]:
+    """Return the choices of the rules that apply to the job, in order."""
     row, measures = ROWS[job.pattern.rhs.dtype], _measures(job)
     try:
-        for conditions, answer in gpu_of(job).tables.get(table, {}).get(row, []):
-            if all(_holds(condition, measures) for condition in conditions.split(",") if condition.strip()):
-                return str(answer)
+        return [
+            str(answer)
+            for conditions, answer in gpu_of(job).tables.get(table, {}).get(row, [])
+            if all(_holds(condition, measures) for condition in conditions.split(",") if condition.strip())
+        ]
     except (AttributeError, KeyError, TypeError, ValueError):
         raise Error(
             f"target {job.target.name}: gpu.tables.{table}.{row} must be a list of [conditions, choice], with "
             f"conditions such as 'm <= 64, n > 8' over {', '.join(measures)}"
         ) from None
+
+
+def schedule(job: Job) -> str | None:
+    """Return the first of the target's choices of schedule that its device can run."""
+    gpu, names = (
+        gpu_of(job),
+        [each.name for each in SCHEDULES if (each.backend, each.family) == ("opencl", "product")],
+    )
+    for name in _answers(job, "schedule"):
+        one_of(f"target {job.target.name}: a choice in gpu.tables.schedule", name, names)
+        if not ("mmul" in name and MATRIX_MULTIPLY not in gpu.extensions) and (
+            name != "texture" or all(gpu.max_image)
+        ):
+            return name
     return None
 
 
-def knobs(job: Job, schedule: str) -> Knobs:
+def knobs(job: Job, name: str) -> Knobs:
     """Return the knobs that the target sets for a schedule."""
-    return Request.parse(f"{schedule}:{lookup(job, schedule) or ''}").knobs
+    return Request.parse(f"{name}:{next(iter(_answers(job, name)), '')}").knobs
 
 
 def _holds(condition: str, measures: dict[str, float]) -> bool:

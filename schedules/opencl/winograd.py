@@ -93,7 +93,7 @@ def _along(
 def _tiles(
     nest: OpenClNest, stage: Tensor, grid: Sequence[int]
 ) -> Iterator[tuple[list[Expr], dict[tuple[int, int], Expr]]]:
-    """Give each work-item one channel of a tile. Yields (group, *the tile's place, channel), and its elements."""
+    """Give each work-item one channel of a tile. Yields (group, *tile, channel), and its elements."""
     groups, height, width, _, channels = stage.shape
     counts = groups, *grid, channels
     for task in nest.tasks(math.prod(counts)):

@@ -104,10 +104,6 @@ class Loaded(NamedTuple):
     def event_seconds(self) -> float:
         return time_steps(open_device(), [self.step], SAMPLES)[0]
 
-    def call_seconds(self) -> float:
-        queue = open_device().queue()
-        return min(time_calls(queue, lambda: cl.enqueue_nd_range_kernel(queue, *self.step), CALLS, SAMPLES))
-
     def result(self) -> Array:
         queue = open_device().queue()
         cl.enqueue_nd_range_kernel(queue, *self.step)

@@ -1,7 +1,9 @@
 """Statistics from Mesa's Mali and Adreno compilers, on their no-op devices under qemu. Nothing is run."""
 
 import functools
+import re
 import shutil
+import subprocess
 import sys
 import tempfile
 from collections.abc import Sequence
@@ -38,26 +40,31 @@ def root() -> Path:
     return folder
 
 
-def statistics(target: str, kernels: Sequence[tuple[str, str]]) -> list[Statistics]:
-    """Compile each (name, code), and return its figures."""
+def statistics(target: str, kernels: Sequence[tuple[str, str]]) -> list[Statistics | None]:
+    """Compile each (name, code), and return its figures if Mesa could."""
     # Mesa's cache saves half a minute of start-up, but a kernel that is found there prints nothing. So it is
     # filled once without kernels, and then copied.
     if not (seed := root() / f"cache-{target}").exists():
         _compile(target, [], seed)
-    with tempfile.TemporaryDirectory() as folder:
-        shutil.copytree(seed, folder, dirs_exist_ok=True)
-        logs = _compile(target, kernels, Path(folder)).split("@kernel\n")[1:]
-    return [_parse(log, name) for log, (name, _) in zip(logs, kernels, strict=True)]
+    figures: list[Statistics | None] = []
+    while rest := kernels[len(figures) :]:  # Mesa crashes on some kernels, and then starts again after them
+        with tempfile.TemporaryDirectory() as folder:
+            shutil.copytree(seed, folder, dirs_exist_ok=True)
+            start, *logs = _compile(target, rest, Path(folder)).split("@kernel\n")
+        if not logs:
+            raise Error(f"Mesa found no {target}: {start[-1000:]}")
+        figures += map(_parse, logs)
+    return figures
 
 
-def _parse(log: str, name: str) -> Statistics:
+def _parse(log: str) -> Statistics | None:
     """Mesa compiles a kernel with and without global offsets. Each figure is the worse of the two."""
     if mali := re.findall(r"(\d+) inst,.* ([\d.]+) ls,.* (\d+):\d+ spills", log):
         return Statistics(*np.array(mali, float).max(axis=0).tolist())
     if adreno := re.findall(r"; CL prog \S+ (\d+) instr,[\s\S]*? (\d+) cat5, (\d+) cat6", log):
         instructions, textures, buffers = np.array(adreno, float).T
         return Statistics(instructions.max(), (textures + buffers).max(), len(re.findall(r"\bstp\.", log)))
-    raise Error(f"Mesa did not compile {name}: {log[:1000]}")
+    return None
 
 
 def _compile(target: str, kernels: Sequence[tuple[str, str]], cache: Path) -> str:
@@ -79,4 +86,6 @@ def _compile(target: str, kernels: Sequence[tuple[str, str]], cache: Path) -> st
         for number, (name, code) in enumerate(kernels):
             Path(folder, f"{number}.cl").write_text(code)
             command += [f"{folder}/{number}.cl", name]
-        return tools.run(*command)
+        return subprocess.run(
+            command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True, check=False
+        ).stdout

@@ -2,7 +2,6 @@
 #define CL_TARGET_OPENCL_VERSION 120
 #include <CL/cl.h>
 #include <stdio.h>
-#include <unistd.h>
 
 static char text[1 << 22], build_log[1 << 16];
 
@@ -11,7 +10,6 @@ int main(int argc, char **argv) {
   cl_device_id device;
   if (clGetPlatformIDs(1, &platform, NULL) || clGetDeviceIDs(platform, CL_DEVICE_TYPE_GPU, 1, &device, NULL)) return 1;
   cl_context context = clCreateContext(NULL, 1, &device, NULL, NULL, NULL);
-  dup2(1, 2);
   setvbuf(stdout, NULL, _IONBF, 0);
   for (int i = 1; i + 1 < argc; i += 2) {
     FILE *file = fopen(argv[i], "r");

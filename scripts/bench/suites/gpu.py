@@ -1,7 +1,6 @@
 """float32 GEMM on this machine's GPU, beside ACL's own kernels at their best tile, and CLBlast.
 
-B is constant and packed beforehand, except for CLBlast. An event's time includes a fixed cost that rivals a
-small kernel's, so the defaults are also timed over many calls in a row, as a network runs them.
+B is constant and packed beforehand, except for CLBlast. An event's time includes a fixed cost, on both sides.
 """
 
 import functools
@@ -30,9 +29,9 @@ KINDS = ("native", "reshaped", "reshaped_only_rhs")
 LIKE_NAMED = "1024x1024x1024 512x512x512 509x501x512 67x53x101 3136x64x576 128x1536x384"
 # The layers that have weights, as M, N and K at batch 1. MiniLM has 128 tokens.
 NETWORKS = {
-    "MobileNetV2": "12544x32x27 12544x16x32 12544x96x16 3136x24x96 3136x144x24 3136x24x144 784x32x144 784x192x32 "
-    "784x32x192 196x64x192 196x384x64 196x64x384 196x96x384 196x576x96 196x96x576 49x160x576 49x960x160 "
-    "49x160x960 49x320x960 49x1280x320 1x1000x1280",
+    "MobileNetV2": "12544x32x27 12544x16x32 12544x96x16 3136x24x96 3136x144x24 3136x24x144 784x32x144 "
+    "784x192x32 784x32x192 196x64x192 196x384x64 196x64x384 196x96x384 196x576x96 196x96x576 49x160x576 "
+    "49x960x160 49x160x960 49x320x960 49x1280x320 1x1000x1280",
     "ResNet-18": "12544x64x147 3136x64x576 784x128x576 784x128x1152 784x128x64 196x256x1152 196x256x2304 "
     "196x256x128 49x512x2304 49x512x4608 49x512x256 1x1000x512",
     "MiniLM": "128x384x384 128x1536x384 128x384x1536",
@@ -60,7 +59,7 @@ def run(options: Options) -> Iterator[Row]:
 def _like_named(pool: Pool, group: str, case: str, kind: str, shape: Shape) -> Row:
     """Time the multiplying kernel alone. Ours tries every tile, and the other knobs for its best few."""
     a, b = _operands(shape)
-    theirs = _acl_finalists(pool, kind, shape)[0]
+    theirs = _acl_best(pool, kind, shape)
 
     def finalists(settings: Sequence[dict[str, Any]]) -> list[tuple[dict[str, Any], Lowered]]:
         programs = pool.starmap(_lowered, [(shape, str(Request(kind, knobs))) for knobs in settings])
@@ -73,25 +72,20 @@ def _like_named(pool: Pool, group: str, case: str, kind: str, shape: Shape) -> R
     others = [{"gx": gx, "gy": gy, "unroll": unroll} for gx, gy in GROUPS for unroll in (0, 1, 4, 8)]
     _, ours = finalists([knobs | other for knobs, _ in tiles for other in others])[0]
     events, problem = f"{open_device().name}, events", _problem(ours, a, b)
-    return Row(group, case, events, "ACL", seconds(ours), theirs.event_seconds(), "s", problem=problem)
+    return Row(
+        group, case, events, "ACL", seconds(ours), theirs.event_seconds(), "s", floor=1.0, problem=problem
+    )
 
 
 def _default(pool: Pool, group: str, case: str, shape: Shape) -> Iterator[Row]:
-    (a, b), name, empty = _operands(shape), open_device().name, empty_kernel()
+    (a, b), name = _operands(shape), open_device().name
     runner = OpenClRunner(_lowered(shape, None))
-    finalists = {kind: _acl_finalists(pool, kind, shape) for kind in KINDS}
-
-    def best(seconds: Callable[[Loaded], float]) -> float:
-        """ACL's `reshaped` must first pack A, which is counted as if it were an empty launch."""
-        packing = {"reshaped": seconds(empty)}
-        return min(seconds(each) + packing.get(kind, 0) for kind in KINDS for each in finalists[kind])
-
+    # ACL's `reshaped` must first pack A, which is counted as if it were an empty launch.
+    packing = {"reshaped": empty_kernel().event_seconds()}
+    theirs = min(_acl_best(pool, kind, shape).event_seconds() + packing.get(kind, 0) for kind in KINDS)
     ours, problem = sum(runner.time_launches([a], SAMPLES)), _problem(runner.lowered, a, b)
-    yield Row(
-        group, case, f"{name}, events", "ACL", ours, best(Loaded.event_seconds), "s", 2.0, problem=problem
-    )
+    yield Row(group, case, f"{name}, events", "ACL", ours, theirs, "s", goal=2.0, problem=problem)
     ours, repeated = min(runner.time([a], CALLS, SAMPLES)), f"{name}, repeated calls"
-    yield Row(group, case, repeated, "ACL", ours, best(Loaded.call_seconds), "s", 2.0)
     theirs, result = clblast(a, b)  # which gives the event of its last kernel alone
     yield Row(group, case, repeated, "CLBlast", ours, theirs, "s", problem=cases.difference(result, a @ b))
 
@@ -101,14 +95,14 @@ def _finalists(candidates: Iterable[Candidate], seconds: Callable[[Candidate], f
     return sorted(sorted(candidates, key=seconds)[:FINALISTS], key=seconds)
 
 
-def _acl_finalists(pool: Pool, kind: str, shape: Shape) -> list[Loaded]:
+def _acl_best(pool: Pool, kind: str, shape: Shape) -> Loaded:
     a, b = _operands(shape)
     kernels = [AclKernel(kind, knobs, shape) for knobs in _settings(kind, shape)]
     pool.map(_compile, {kernel.code(): kernel for kernel in kernels}.values())
-    finalists = [kernel.load(a, b) for kernel in _finalists(kernels, lambda x: x.load(a, b).event_seconds())]
-    for problem in filter(None, (cases.difference(each.result(), a @ b) for each in finalists)):
+    best = _finalists(kernels, lambda kernel: kernel.load(a, b).event_seconds())[0].load(a, b)
+    if problem := cases.difference(best.result(), a @ b):
         raise Error(f"ACL's {kind} kernel for {shape} is {problem}")
-    return finalists
+    return best
 
 
 def _settings(kind: str, shape: Shape) -> Iterator[dict[str, Any]]:

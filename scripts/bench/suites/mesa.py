@@ -4,6 +4,7 @@ The counts are static. Both sides hold one step of K in their loop, so they comp
 are not the vendors' compilers, and they lack Arm's 8-bit extensions.
 """
 
+import sys
 from collections.abc import Iterator
 from typing import NamedTuple
 
@@ -32,11 +33,16 @@ def run(options: Options) -> Iterator[Row]:
         figures, instrument = mesa.statistics(target, kernels) if kernels else [], f"Mesa {target}"
         peers = iter(figures[len(subjects) :])
         for (case, _, peer), ours in zip(subjects, figures, strict=False):
-            yield Row("Mesa spills", case, instrument, "limit", 1 + ours.spills, 1, "1 + spills", floor=1.0)
-            if peer:
-                theirs = next(peers)
+            theirs, problem = next(peers) if peer else None, None if ours else "Mesa did not compile it"
+            spills = 1 + (ours.spills if ours else 0)
+            yield Row(
+                "Mesa spills", case, instrument, "limit", spills, 1, "1 + spills", floor=1.0, problem=problem
+            )
+            if ours and theirs:
                 for group, field in (("Mesa instructions", 0), ("Mesa loads and stores", 1)):
                     yield Row(group, case, instrument, "ACL", ours[field], theirs[field], "static", floor=1.0)
+            elif peer and ours:
+                print(f"{case}: Mesa did not compile ACL's {peer.name}", file=sys.stderr)
 
 
 def _subjects(target: str, options: Options) -> Iterator[Subject]:
