@@ -244,6 +244,7 @@ def test_branches_on_shapes_and_local_functions(tmp_path):
         (9, "Slice", (4, 3), [], {"starts": [1], "ends": [9]}),
         (13, "Slice", (4,), [longs(-9), longs(-99), longs(0), longs(-1)], {}),
         (10, "Clip", (9,), [], {"min": -0.5}),
+        (17, "Einsum", (2, 3, 4, 5), [floats(2, 6, 4, 5)], {"equation": "bqhd, bkhd -> bhqk"}),
         (14, "CumSum", (2, 11), [np.int64(1)], {"exclusive": 1, "reverse": 1}),
         (17, "Conv", (2, 4, 9), [floats(6, 2, 3)], {"group": 2, "auto_pad": "SAME_LOWER", "strides": [2]}),
         (17, "Conv", (1, 2, 4, 3, 5), [floats(3, 2, 2, 2, 3), floats(3)], {"pads": [0, 1, 0, 1, 0, 2]}),

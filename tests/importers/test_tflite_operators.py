@@ -233,7 +233,7 @@ for dtype, middle in (("int8", 0), ("uint8", 128)):
     case("PADV2", [q, ints(*[[0, 1]] * 4), Quantized(np.full((), 9, dtype), q.scale, q.zero_point)], same)
     case("RELU6", [q], out)
     case("QUANTIZE", [q], Spec((), "int8", 0.05, 7))
-    case("QUANTIZE", [x], out)
+    case("QUANTIZE", [np.arange(256, dtype="float32") / 127.5 - 1], Spec((), dtype, 1 / 127.5, middle))
     case("DEQUANTIZE", [q])
     case("ARG_MAX", [q, scalar(1)], "int32", "ArgMax", outputType=2)
     case("CONCATENATION", [Given(q), Given(q)], same, "Concatenation", axis=3)

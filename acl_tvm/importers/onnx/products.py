@@ -1,5 +1,8 @@
 """ONNX's convolutions and matrix products."""
 
+import math
+import re
+from collections import Counter
 from collections.abc import Sequence
 from typing import Any
 
@@ -8,6 +11,7 @@ import numpy as np
 import acl_tvm as acl
 from acl_tvm.errors import one_of
 from acl_tvm.importers import layers, operations
+from acl_tvm.importers.nodes import refuse
 from acl_tvm.importers.onnx.table import converts
 from acl_tvm.importers.operations import apply
 from acl_tvm.importers.values import (
@@ -98,3 +102,32 @@ def gemm(
     if c is None or starts or not beta:
         return result
     return operations.add(result, c if beta == 1 else apply("multiply", c, beta))
+
+
+@converts("Einsum")
+def einsum(*operands: Any, equation: str) -> Any:
+    """One batched product: every letter is in two or three of the operands and the result, once in each."""
+    terms = re.split(",|->", equation.replace(" ", ""))
+    counts = Counter("".join(terms))
+    once = "->" in equation and all(len(set(term)) == len(term) for term in terms)
+    refuse(
+        equation=None
+        if len(terms) == 3 and len(operands) == 2 and once and min(counts.values()) > 1
+        else equation
+    )
+    (a, b), (left, right, wanted) = operands, terms
+    extents = dict(zip(left, a.shape, strict=True)) | dict(zip(right, b.shape, strict=True))
+    batch, rows, columns, depth = (
+        [letter for letter in counts if [letter in term for term in terms] == places]
+        for places in ([1, 1, 1], [1, 0, 1], [0, 1, 1], [1, 1, 0])
+    )
+
+    def matrices(x: Any, term: str, *groups: list[str]) -> Any:
+        x = transpose(x, [term.index(letter) for group in groups for letter in group])
+        return reshape(x, [math.prod(extents[letter] for letter in group) for group in groups])
+
+    product = matmul(matrices(a, left, batch, rows, depth), matrices(b, right, batch, depth, columns))
+    letters = batch + rows + columns
+    return transpose(
+        reshape(product, [extents[letter] for letter in letters]), list(map(letters.index, wanted))
+    )

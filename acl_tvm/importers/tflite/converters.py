@@ -1,7 +1,9 @@
 """TFLite's operators. An option that is zero is left out, and the caller applies fused activations."""
 
+import math
 from collections.abc import Sequence
-from functools import reduce
+from dataclasses import replace
+from functools import partial, reduce
 from typing import Any
 
 import numpy as np
@@ -95,8 +97,10 @@ def leaky_relu(x: Any, *, alpha: float = 0) -> Value:
 
 @converts("QUANTIZE", *CLAMPS)
 def rescale(x: Any, *, node: Node) -> Any:
-    if isinstance(x, Value):
+    if isinstance(x, Value) and values.is_quantized(x):
         x = integers.exact(x, integers.rescale, x)
+    elif isinstance(x, Value) and node.kind == "QUANTIZE":
+        x = replace(x, requantized=partial(integers.quantize, x=x.tensor), bounds=(-math.inf, math.inf))
     return operations.clip(x, *CLAMPS.get(node.kind, (None, None)))
 
 

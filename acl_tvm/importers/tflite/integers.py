@@ -68,7 +68,10 @@ def exact(value: Value, requantized: Any, *operands: Any, **options: Any) -> Val
 
 
 def _centred(x: Any) -> Any:
-    return acl.subtract(acl.cast(x, "int32"), x.spec.zero_point)
+    from acl_tvm.graph.tensor import compute
+
+    tensor = labelled(x, x.spec)
+    return compute(Spec(x.shape, "int32"), lambda *at: tensor(*at).astype("int32") - x.spec.zero_point)
 
 
 def add(spec: Spec, steps: Steps, a: Any, b: Any, sign: int) -> "Tensor":
@@ -114,6 +117,16 @@ def average(spec: Spec, steps: Steps, x: Any, **window: Any) -> "Tensor":
 
 def rescale(spec: Spec, steps: Steps, x: Any) -> "Tensor":
     return scaled(_centred(x), *fixed_point(x.spec.scale / float(step(spec))), spec, steps)
+
+
+def quantize(spec: Spec, steps: Steps, x: Any) -> "Tensor":
+    """Halves go away from zero. Pixels that are scaled to [-1, 1] all fall on one."""
+    from acl_tvm.graph.primitives import let
+    from acl_tvm.graph.tensor import compute
+    from acl_tvm.operators import quantization
+
+    rounded = compute(Spec(x.shape), lambda *at: let(x.real(*at) / spec.scale, quantization.round_away))
+    return from_steps(rounded, spec, steps)
 
 
 def leaky_relu(spec: Spec, steps: Steps, x: Any, alpha: float) -> "Tensor":
