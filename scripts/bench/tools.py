@@ -51,7 +51,7 @@ def acl_root() -> Path:
     if not root.exists():
         print("Fetching Arm Compute Library from Debian", file=sys.stderr)
         with tempfile.TemporaryDirectory(dir=root.parent) as folder:
-            run(Path(__file__).with_name("fetch-acl"), f"{folder}/acl")
+            run(Path(__file__).with_name("fetch-debian"), f"{folder}/acl", "libarm-compute-dev")
             Path(folder, "acl").rename(root)
     return root
 
