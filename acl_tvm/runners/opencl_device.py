@@ -29,7 +29,7 @@ class Device:
         self.program = functools.lru_cache(PROGRAMS_KEPT)(self._compile)
 
     def programs(self, codes: Mapping[str, str]) -> dict[str, Any]:
-        """Return a program for each kernel. Starting a compiler is slow, so those with one prelude share one."""
+        """Return a program for each kernel. Compilers start slowly, so those with one prelude share it."""
         batches: dict[str, dict[str, str]] = defaultdict(dict)
         for name, code in codes.items():
             start = code.index("__kernel")

@@ -111,8 +111,8 @@ class Session:
         if "get_local_id" not in source.code:  # its work-items need no other, so any grouping will do
             return self._bound(launch, device.program(in_any_groups(self._code(launch))), None)
         raise Error(
-            f"{launch.label} needs work-groups of {source.local_size}, and {device.name} runs {limit} work-items "
-            "of it at most; lower max_work_group in the target's file"
+            f"{launch.label} needs work-groups of {source.local_size}, and {device.name} runs {limit} "
+            "work-items of it at most; lower max_work_group in the target's file"
         )
 
     def _bound(self, launch: Launch, program: Any, local_size: tuple[int, int, int] | None) -> Step:
@@ -167,8 +167,8 @@ class GuardedSession(SeparateSession):
             cl.enqueue_copy(self.queue, margin, whole, src_offset=offset)
             for stray in np.flatnonzero(margin != POISON):
                 raise Error(
-                    f"{launch.label} wrote out of bounds, at byte {offset + stray - MARGIN} of {argument.space} "
-                    f"{argument.position}, which has {whole.size - 2 * MARGIN} bytes"
+                    f"{launch.label} wrote out of bounds, at byte {offset + stray - MARGIN} of "
+                    f"{argument.space} {argument.position}, which has {whole.size - 2 * MARGIN} bytes"
                 )
 
 

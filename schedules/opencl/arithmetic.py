@@ -28,7 +28,7 @@ WITHOUT_FMA = ("midgard", "adreno")  # their fma is a slow library routine, and 
 
 def reciprocal(divisor: int, largest: int) -> tuple[int, int] | None:
     """Return (factor, shift) such that n * factor >> shift is n // divisor up to `largest`, within int32."""
-    for shift in range(31) if divisor > 0 and divisor.bit_count() > 1 else ():
+    for shift in range(31) if divisor > 0 else ():
         factor = -(-(1 << shift) // divisor)
         if largest * (factor * divisor - (1 << shift)) < 1 << shift:
             return (factor, shift) if largest * factor < 2**31 else None
@@ -72,14 +72,15 @@ class Arithmetic(Nest, ABC):
 
         def divide(node: Expr) -> Expr:
             bounds, divisor = self.analyzer.const_int_bound(node.a), node.b
-            known = isinstance(divisor, tirx.IntImm) and bounds.min_value >= 0
-            if not known or not (found := reciprocal(divisor.value, bounds.max_value)):
+            if not isinstance(divisor, tirx.IntImm) or divisor.value.bit_count() == 1:
                 return node
+            if bounds.min_value < 0 or not (found := reciprocal(divisor.value, bounds.max_value)):
+                return plainly(node)
             quotient = (node.a * found[0]) >> found[1]
             return quotient if isinstance(node, tirx.FloorDiv) else node.a - quotient * divisor
 
-        rule = (tirx.FloorDiv, tirx.FloorMod), divide
-        return super().lower(tvm_ffi.structural_map(as_index(index), rule))
+        plainly, rule = super().lower, ((tirx.FloorDiv, tirx.FloorMod), divide)
+        return plainly(tvm_ffi.structural_map(as_index(index), rule, order="pre"))
 
     def shuffle(self, vectors: Sequence[Expr], lanes: Sequence[int]) -> Expr:
         dtype = dtype_of(vectors[0])
@@ -110,7 +111,7 @@ class Arithmetic(Nest, ABC):
         return rounded
 
     def unrounded(self, value: Expr) -> Expr:
-        """Return a float16 value as float32, from before its rounding if a store is about to round it anyway."""
+        """Return a float16 value as float32, from before its rounding, for a step that rounds it anyway."""
         return self._unrounded[value] if value in self._unrounded else self.cast(value, "float32")
 
     def reinterpret(self, value: Expr, dtype: str) -> Expr:

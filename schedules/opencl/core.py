@@ -132,7 +132,7 @@ class Core:
                 self._add(self._factors(0, lhs(run, k, depth)), self._factors(1, rhs(run, k, depth)))
 
     def _slide(self, seat: Seat, lhs: Reader, rhs: Reader) -> None:
-        """Take a whole row of the window in each step, and read each cell that the tile's windows share once."""
+        """Take a whole row of the window in each step, and read a cell that windows share only once."""
         across, m0 = self.product.across, self.plan.m0
         for dy in self.nest.loop(self.product.down.size, name="dy"):
             for k, depth in self._steps(seat.team):
