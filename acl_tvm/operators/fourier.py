@@ -139,6 +139,8 @@ def transform(signal: Tensor, axis: int, sign: int, scale: float = 1.0, woven: b
     outer, inner = math.prod(shape[1:axis]), math.prod(shape[axis + 1 :])
     if (steps := radices(length)) is None:
         return view(_bluestein(view(signal, (2, outer, length, inner)), sign, scale), shape)
+    if not steps:  # one point is its own transform
+        return compute(signal.spec, lambda *at: signal(*at) * scale)
     signal = view(signal, (2, outer, 1, length * inner))
     for number, radix in enumerate(steps, 1):
         last = number == len(steps)

@@ -134,6 +134,10 @@ def test_fft_conv2d(target, wide):
     check(cases, target)
 
 
+def test_fft_conv2d_with_a_filter_of_one_row():
+    check([convolved(acl.fft_conv2d, random((1, 1, 2, 3)), random((1, 1, 1, 2)))])
+
+
 @pytest.mark.parametrize(
     "fn, shapes, options, message",
     [
