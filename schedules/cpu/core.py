@@ -11,7 +11,7 @@ from acl_tvm.graph.primitives import Expr
 from acl_tvm.graph.tensor import Tensor, unravel
 from acl_tvm.schedules.cpu import operands
 from acl_tvm.schedules.cpu.nest import CpuNest
-from acl_tvm.schedules.cpu.packing import pack_along_k, pack_along_p, panels
+from acl_tvm.schedules.cpu.packing import pack_along_k, pack_along_p, panels, prefetch_next
 from acl_tvm.schedules.cpu.plan import Plan, ceil_div
 from acl_tvm.schedules.cpu.tile import Tile
 from acl_tvm.schedules.cpu.units import converted
@@ -188,6 +188,10 @@ class Core:
         for run in nest.loop(plan.block_runs, name="run"):
             lhs, rhs = self._lhs(block, rows, run), self._rhs(block, block.first_run + run, n, columns)
             for k, count in self.chunks(block, plan.chunk, unrolled=multiplies <= UNROLLED_MULTIPLIES):
+                if count >= plan.chunk:
+                    prefetch_next(
+                        nest, plan, self.rhs, (z, n, block.first_run + run, block.first_k + k), rows.slot
+                    )
                 tile.multiply(lhs, rhs, k, count)
         m = (block.task.batch * problem.lines + rows.line) * problem.length + rows.first
         for last in nest.branch(as_index(block.number) >= plan.depth_blocks - 1):

@@ -114,6 +114,11 @@ class CpuNest(Nest):
         self.imports[BARRIER.format(count=vacated, clobbers=clobbers)] = None
         self.add(tirx.Evaluate(tirx.call_extern("int32", f"barrier{vacated}")))
 
+    def prefetch(self, tensor: Tensor, position: Expr) -> None:
+        """Ask for an element's cache line in L2. A position past the end does no harm."""
+        address = tirx.address_of(self.buffer(tensor)[self.lower(self.simplify(position))])
+        self.add(tirx.Evaluate(tirx.call_llvm_intrin("void", "llvm.prefetch", address, 0, 2, 1)))
+
     def pinned(self, value: Expr) -> Expr:
         """Have a vector finished, in a register, before anything after this point is loaded."""
         if "sve" in self.features:  # whose registers a fixed vector cannot name

@@ -7,9 +7,10 @@ import numpy as np
 from tvm import tirx
 
 from acl_tvm.graph.primitives import Expr, const, dtype_of, lanes_of, storage
-from acl_tvm.graph.tensor import Pattern, Tensor, compute
-from acl_tvm.schedules.cpu.nest import CpuNest, threads_for
+from acl_tvm.graph.tensor import Pattern, Tensor, compute, ravel
+from acl_tvm.schedules.cpu.nest import LINE_BYTES, CpuNest, threads_for
 from acl_tvm.schedules.cpu.operands import Elements, along_k, along_p, transposed
+from acl_tvm.schedules.cpu.plan import Plan, ceil_div
 from acl_tvm.schedules.evaluation import Lanes
 from acl_tvm.schedules.probe import stride
 from acl_tvm.schedules.registry import Job, Knobs, Schedule, register
@@ -44,6 +45,14 @@ def panels(source: Tensor, width: int, depth: int, runs: int = 1) -> Tensor:
 
     shape = multis, -(-columns // width), runs, -(-length // depth), width * depth
     return compute(source.spec.unstored(shape), element, Panels(source, width, depth)).store()
+
+
+def prefetch_next(nest: CpuNest, plan: Plan, packed: Tensor, at: Sequence[Expr], tile: Expr) -> None:
+    """While the chunk at (z, n, run, k) is in use, fetch one tile's share of that chunk of the next panel."""
+    (z, n, run, k), share = at, ceil_div(plan.chunk * plan.columns, plan.block_tiles)
+    for line in range(plan.prefetches):
+        chunk = ravel((z, n // plan.columns + 1, run, k // plan.unit.depth, 0), packed.shape)
+        nest.prefetch(packed, chunk + tile * share + line * LINE_BYTES // plan.unit.operand_bytes)
 
 
 def pack_along_k(

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Literal, NamedTuple
 
-from acl_tvm.schedules.cpu.nest import THREAD_CYCLES
+from acl_tvm.schedules.cpu.nest import LINE_BYTES, THREAD_CYCLES
 from acl_tvm.schedules.cpu.units import Unit
 from acl_tvm.targets.description import Cpu
 
@@ -138,6 +138,22 @@ class Plan:
     @cached_property
     def depth_blocks(self) -> int:
         return self.problem.runs // self.block_runs * ceil_div(self.problem.depth, self.block_depth)
+
+    @cached_property
+    def prefetches(self) -> int:
+        """Cache lines of the next panel that a tile asks for in each chunk. Weights are seldom in cache."""
+        problem = self.problem
+        size = problem.runs * problem.depth * problem.columns * self.unit.operand_bytes
+        if (
+            self.rhs != "packed"
+            or self.block_tiles == 1
+            or self.columns >= problem.columns
+            or size < problem.cpu.l1_bytes
+        ):
+            return 0
+        return min(
+            ceil_div(self.chunk * self.columns * self.unit.operand_bytes, self.block_tiles * LINE_BYTES), 3
+        )
 
     @cached_property
     def stages(self) -> bool:

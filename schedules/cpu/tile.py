@@ -48,9 +48,8 @@ class Tile:
                 first + step * unit.depth, min(unit.depth, count - step * unit.depth), register
             )
         )
-        if (
-            nest.cpu.arch == "aarch64"
-        ):  # the lhs waits in registers, and the rhs passes by, loaded one turn ahead
+        # One operand waits in registers while the other passes by. NEON's rhs passes, loaded one turn ahead.
+        if nest.cpu.arch == "aarch64" or len(groups) < self.width:
             order = [
                 (step, group, register) for step in steps for register in range(self.width) for group in groups
             ]

@@ -13,7 +13,7 @@ from acl_tvm.graph.tensor import inside, unravel
 from acl_tvm.schedules import winograd
 from acl_tvm.schedules.cpu import operands
 from acl_tvm.schedules.cpu.nest import THREAD_CYCLES, CpuNest
-from acl_tvm.schedules.cpu.packing import panels
+from acl_tvm.schedules.cpu.packing import panels, prefetch_next
 from acl_tvm.schedules.cpu.plan import FROM_L2, FROM_MEMORY, Plan, Problem, ceil_div
 from acl_tvm.schedules.cpu.tile import Tile
 from acl_tvm.schedules.cpu.units import FMLA, converted
@@ -51,7 +51,7 @@ class Layout:
     @cached_property
     def plan(self) -> Plan:
         cpu, tiles = self.job.target.cpu, math.prod(self.grid)
-        problem = Problem(cpu, self.groups, tiles, self.outputs, self.channels, epilogue=0.5)
+        problem = Problem(cpu, self.groups, tiles, self.outputs, self.channels, epilogue=1)
         settings = {knob: value for knob, value in self.knobs.items() if knob != "tile"}
         return Plan(problem, replace(FMLA, vector_bytes=cpu.vector_bytes), "in_place", "packed", **settings)
 
@@ -62,7 +62,8 @@ class Layout:
             ceil_div(self.channels, plan.unit.lanes) * plan.column_blocks,
             ceil_div(self.outputs, plan.unit.lanes),
         )
-        work = self.cells * plan.arithmetic() + each * (inputs + outputs)
+        loops = 24 * (self.down.cells + self.across.cells) * tiles * self.groups * plan.column_blocks
+        work = self.cells * plan.arithmetic() + each * (inputs + outputs) + loops
         weights = self.cells * self.channels * self.outputs * 4
         if not self.job.pattern.rhs.constant:
             work += self.groups * weights * 0.8
@@ -245,6 +246,7 @@ class Kernel(Layout):
             lambda step, at, lanes: nest.read(self.weights, (z, n // plan.columns, 0, step, at), lanes),
         )
         for k, count in nest.tiles(self.channels, plan.chunk):
+            prefetch_next(nest, plan, self.weights, (z, n, 0, k), row // plan.rows)
             tile.multiply(lhs, rhs, k, count)
         for p, column, value, lanes in tile.results("float32"):
             nest.write(
