@@ -25,10 +25,14 @@ from acl_tvm.operators.results import (
     real_stage,
     real_type,
     result_spec,
+    scaled,
+    step_of,
     tabulated,
     value,
 )
 from acl_tvm.spec import INTEGERS, Spec
+
+UNBOUNDED = -math.inf, math.inf
 
 
 class Clamp(NamedTuple):
@@ -43,10 +47,6 @@ class Curve(NamedTuple):
     bounds: Callable[..., Bounds | None] = lambda *_: None
 
 
-def _times(x: Expr, factor: float) -> Expr:
-    return tirx.Mul(x, const(factor, "float32")) if factor != 1 else x  # x * 0 would be folded, and lose a NaN
-
-
 def _gelu(x: Expr) -> Expr:
     return let(tirx.max(x, -6.0) * 0.5, lambda half: fma(half, elementary.erf(x * math.sqrt(0.5)), half))
 
@@ -57,7 +57,7 @@ def _gelu_tanh(x: Expr) -> Expr:
 
 
 def _hard_sigmoid(x: Expr, a: float, b: float) -> Expr:
-    return clamp(_times(x, a) + b, 0, 1)
+    return clamp(scaled(x, a) + b, 0, 1)
 
 
 def _symmetric(size: float) -> Bounds:
@@ -65,31 +65,31 @@ def _symmetric(size: float) -> Bounds:
 
 
 KINDS: dict[str, Clamp | Curve] = {
-    "identity": Clamp((), lambda: (-math.inf, math.inf)),
+    "identity": Clamp((), lambda: UNBOUNDED),
     "relu": Clamp((), lambda: (0.0, math.inf)),
     "relu6": Clamp((), lambda: (0.0, 6.0)),
     "bounded_relu": Clamp((6.0,), lambda high: (0.0, high)),
     "lu_bounded_relu": Clamp((6.0, 0.0), lambda high, low: (low, high)),
-    "clip": Clamp((-math.inf, math.inf), lambda low, high: (low, high)),
+    "clip": Clamp(UNBOUNDED, lambda low, high: (low, high)),
     "linear": Curve(
-        (1.0, 0.0), lambda x, a, b: _times(x, a) + b, lambda size, a, b: _symmetric(abs(a) * size + abs(b))
+        (1.0, 0.0), lambda x, a, b: scaled(x, a) + b, lambda size, a, b: _symmetric(abs(a) * size + abs(b))
     ),
     "leaky_relu": Curve(
         (0.01,),
-        lambda x, a: tirx.max(x, x * a) if 0 < a < 1 else tirx.Select(x > 0, x, _times(x, a)),
+        lambda x, a: tirx.max(x, x * a) if 0 < a < 1 else tirx.Select(x > 0, x, scaled(x, a)),
         lambda size, a: None if 0 <= a <= 1 else _symmetric(size * max(abs(a), 1)),
     ),
     "sigmoid": Curve((), elementary.sigmoid, lambda _: (0.0, 255 / 256)),
     "tanh": Curve(
-        (1.0, 1.0), lambda x, a, b: _times(elementary.tanh(_times(x, b)), a), lambda _, a, b: _symmetric(a)
+        (1.0, 1.0), lambda x, a, b: scaled(elementary.tanh(scaled(x, b)), a), lambda _, a, b: _symmetric(a)
     ),
     "softplus": Curve((), elementary.softplus, lambda size: (0.0, size + math.log(2))),
     "elu": Curve(
         (1.0,),
-        lambda x, a: tirx.Select(x > 0, x, _times(elementary.decay_less_one(x), a)),
+        lambda x, a: tirx.Select(x > 0, x, scaled(elementary.decay_less_one(x), a)),
         lambda size, a: None if 0 <= a <= 1 else _symmetric(max(size, abs(a))),
     ),
-    "swish": Curve((1.0,), lambda x, a: x * elementary.sigmoid(_times(x, a))),
+    "swish": Curve((1.0,), lambda x, a: x * elementary.sigmoid(scaled(x, a))),
     "hard_swish": Curve((), lambda x: x * _hard_sigmoid(x, 1 / 6, 0.5)),
     "hard_sigmoid": Curve((1 / 6, 0.5), _hard_sigmoid, lambda *_: (0.0, 1.0)),
     "gelu": Curve((), _gelu),
@@ -109,9 +109,10 @@ def _parse(activation: Any, argument: str = "activation") -> tuple[Clamp | Curve
         raise Error(f"{name} takes {len(kind.defaults)} parameters, but was given {tuple(given)}")
     parameters = list(kind.defaults)
     for position, each in enumerate(given):
-        unbounded = isinstance(kind, Clamp) and isinstance(each, numbers.Real) and math.isinf(each)
+        exact = isinstance(each, numbers.Integral) or (isinstance(each, numbers.Real) and math.isinf(each))
         if each is not None:
-            parameters[position] = float(each) if unbounded else number(f"{name}'s {'ab'[position]}", each)
+            plain = np.asarray(each).item() if exact and isinstance(kind, Clamp) else None
+            parameters[position] = number(f"{name}'s {'ab'[position]}", each) if plain is None else plain
     return kind, parameters
 
 
@@ -131,7 +132,7 @@ def activate(x: Expr, activation: Any) -> Expr:
     kind, parameters = _parse(activation)
     if isinstance(kind, Curve):
         return let(x, lambda x: kind.formula(x, *parameters))
-    low, high = bounds_of(activation) or ()
+    low, high = bounds_of(activation) or UNBOUNDED
     x = x if low == -math.inf else tirx.max(x, _float32(low))
     return x if high == math.inf else tirx.min(x, _float32(high))
 
@@ -144,11 +145,16 @@ def _float32(bound: float) -> Expr:
 def stored_bounds(bounds: Bounds, spec: Spec) -> tuple[int, int]:
     """Quantize an activation's bounds as ACL does, with halves away from zero."""
     limits = np.iinfo(spec.dtype)
-    with np.errstate(over="ignore"):
-        steps = (np.float32(bounds) / np.float32(spec.scale)).astype("float64") if spec.quantized else bounds
-    rounded = np.trunc(np.clip(steps + np.copysign(0.5, steps), -(2.0**65), 2.0**65))
-    low, high = (min(max(int(bound) + spec.zero_point, limits.min), limits.max) for bound in rounded)
-    return low, high
+
+    def stored(bound: float) -> int:
+        if spec.quantized:
+            with np.errstate(over="ignore"):
+                bound = float(np.float32(bound) / np.float32(step_of(spec)))
+        if isinstance(bound, float) and abs(bound) < 2**52:
+            bound = math.trunc(bound + math.copysign(0.5, bound))
+        return int(min(max(bound + spec.zero_point, limits.min), limits.max))
+
+    return stored(bounds[0]), stored(bounds[1])
 
 
 def _mandatory(name: str, parameters: list[float], spec: Spec) -> Spec | None:
@@ -178,15 +184,15 @@ def activation(
     wanted = Wanted(out_scale, out_zero_point, out_dtype)
     if isinstance(function, Clamp):
         return _clamped(x, chosen, wanted)
-    default = x.spec.quantized and _mandatory(chosen[0], parameters, x.spec)
-    default = default or function.bounds(max(map(abs, real_bounds(x))), *parameters) or x.spec
+    prescribed = _mandatory(chosen[0], parameters, x.spec) if x.spec.quantized else None
+    default = prescribed or function.bounds(max(map(abs, real_bounds(x))), *parameters) or x.spec
     spec = result_spec([x], x.shape, wanted, default, real_type(x.spec))
     return tabulated(x, spec, lambda real: activate(real, chosen))
 
 
 def _clamped(x: Tensor, chosen: Any, wanted: Wanted) -> Tensor:
-    bounds = bounds_of(chosen) or (-math.inf, math.inf)
-    whole = x.dtype in INTEGERS and all(math.isinf(bound) or bound.is_integer() for bound in bounds)
+    bounds = bounds_of(chosen) or UNBOUNDED
+    whole = x.dtype in INTEGERS and all(math.isinf(bound) or bound % 1 == 0 for bound in bounds)
     spec = result_spec([x], x.shape, wanted, x.spec, x.dtype if whole else real_type(x.spec))
     if spec.dtype not in INTEGERS:
         return real_stage(spec, lambda *at: activate(value(x, at), chosen))

@@ -30,6 +30,7 @@ from acl_tvm.operators.results import (
     real_stage,
     real_type,
     result_spec,
+    scaled,
     shared_scale,
     step_of,
     value,
@@ -138,7 +139,7 @@ def multiply(
         product = _overflowing(times, spec, saturate) if scale == 1 else _scaled_product(spec, scale, saturate)
         return _whole(spec, a, b, product, activation)
     if bounds is None or not (spec.quantized and _is_short(a.spec) and _is_short(b.spec)):
-        return _real(spec, a, b, lambda x, y: x * y * scale, activation)
+        return _real(spec, a, b, lambda x, y: scaled(x * y, scale), activation)
     ratio = step_of(a.spec) * step_of(b.spec) * scale / step_of(spec)
 
     largest = math.prod(255 if x.dtype in BYTES else 2**15 for x in (a, b))
@@ -151,7 +152,7 @@ def multiply(
         if math.isclose(ratio, 1, rel_tol=2**-23):  # an int32 result may need more bits than float32 has
             stored = offset_and_narrow(product, spec.zero_point, spec.dtype)
         else:
-            stored = from_steps(spec, product.astype("float32") * ratio, abs(ratio) * largest)
+            stored = from_steps(spec, scaled(product.astype("float32"), ratio), abs(ratio) * largest)
         return clamp_to(stored, *stored_bounds(bounds, spec))
 
     return compute(spec, requantized)

@@ -9,7 +9,7 @@ import numpy as np
 import tvm_ffi
 from tvm import ir, tirx
 
-from acl_tvm.graph.primitives import Expr, clamp, const, fma
+from acl_tvm.graph.primitives import Expr, clamp, const, fma, rarely
 from acl_tvm.graph.tensor import Tensor, constant
 
 EXPM1 = (0.49999997, 0.16666543, 0.0416672, 0.00836658, 0.001388251)  # (e**r - 1 - r) / r**2, |r| < ln(2) / 2
@@ -234,7 +234,7 @@ def _within_turn(x: Expr) -> Expr:
 def _sine(x: Expr, quarter_turns: int) -> Expr:
     name = _Names()
     x = name(x)
-    x = name(tirx.Select(tirx.abs(x) < 2.0**17, x, _within_turn(x)))
+    x = name(rarely(tirx.abs(x) >= 2.0**17, _within_turn(x), x))
     rounded = name(fma(x, 1 / math.pi, 0.5) + WHOLE if quarter_turns else fma(x, 1 / math.pi, WHOLE))
     n = name(rounded - WHOLE - 0.5 * quarter_turns)
     r = name(fma(n, -PI[2], fma(n, -PI[1], fma(n, -PI[0], x))))

@@ -1,15 +1,14 @@
 """im2col and col2im, which turn a convolution into a product and its result back into an image."""
 
+import math
 from typing import Any
 
-import numpy as np
-from tvm import tirx
-
 from acl_tvm.errors import Error, one_of
-from acl_tvm.graph.primitives import Expr, const, encode
-from acl_tvm.graph.tensor import Tensor, compute, unravel, view
+from acl_tvm.graph.primitives import Expr, const
+from acl_tvm.graph.tensor import Tensor, compute, compute_real, view
 from acl_tvm.operators.calling import operator
 from acl_tvm.operators.checks import check_rank, whole
+from acl_tvm.operators.concatenation import concatenate
 from acl_tvm.operators.convolution import tap
 from acl_tvm.operators.windows import channels_last, in_layout, per_axis, permuted, sweeps
 
@@ -45,15 +44,13 @@ def im2col(
 
     outer = (image.shape[0], groups, *pixels)
     rows = (*outer[: 1 + (groups > 1)], pixels[0] * pixels[1])
-    columns = int(np.prod(cells))
+    columns = math.prod(cells)
+    patches = compute(x.spec.reshaped((*outer, *cells)), cell)
     if not has_bias:
-        return view(compute(x.spec.reshaped((*outer, *cells)), cell), (*rows, columns))
-    one = encode(x.spec, const(1, "float32"))
-    spec = x.spec.reshaped((*outer, columns + 1))
-    stage = compute(
-        spec, lambda *at: tirx.if_then_else(at[4] < columns, cell(*at[:4], *unravel(at[4], cells)), one)
-    )
-    return view(stage, (*rows, columns + 1))
+        return view(patches, (*rows, columns))
+    # Two passes of whole vectors beat one in which the odd column scatters every load.
+    ones = compute_real(x.spec.reshaped((*rows, 1)), lambda *_: const(1, "float32"))
+    return concatenate([view(patches.store(), (*rows, columns)), ones], axis=-1)
 
 
 @operator

@@ -65,7 +65,7 @@ class _Windows:
     def shares(self, padding: bool, ratio: float) -> Callable[..., Expr]:
         """Return a reader of `ratio` over each window's count of cells."""
         counts = [count[:1] if (count == count[0]).all() else count for count in self.counts(padding)]
-        table = constant((ratio / math.prod(np.ix_(*counts))).astype("float32"))
+        table = constant(np.asarray(min(ratio, 2.0**127) / math.prod(np.ix_(*counts)), "float32"))
         return lambda *at: table(*(0 if n == 1 else i for i, n in zip(at[self.axes], table.shape, strict=True)))
 
 

@@ -52,7 +52,7 @@ def _inverse_root(variance: Expr) -> Expr:
 
 @operator
 def qlstm_layer_normalization(x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
-    """Normalise each row of int16 x, times an int16 weight, plus an int32 bias. The result's scale is 2**-12."""
+    """Normalise each row of int16 x, times an int16 weight, plus an int32 bias. The scale is 2**-12."""
     check_type("x", x, ["int16"])
     check_type("weight", weight, ["int16"])
     check_type("bias", bias, ["int32"])

@@ -24,11 +24,11 @@ from acl_tvm.operators.results import (
     real_stage,
     real_type,
     result_spec,
+    scaled,
     step_of,
     value,
 )
 from acl_tvm.spec import FLOATS, Shape, Spec, dtype_name
-
 
 LONG_SEARCH = 512
 
@@ -50,8 +50,9 @@ greatest = _reducer(tirx.Max, lambda dtype: limit(dtype, -1))
 least = _reducer(tirx.Min, lambda dtype: limit(dtype, 1))
 
 
-def _reaches(high: Expr, low: Expr, own: Expr) -> Expr:
-    return tirx.any(high >= low, tirx.isnan(own)) if dtype_of(own) in FLOATS else high >= low
+def _reaches(x: Expr, other: Expr, sign: int) -> Expr:
+    reaches = x >= other if sign > 0 else x <= other
+    return tirx.any(reaches, tirx.isnan(x)) if dtype_of(x) in FLOATS else reaches
 
 
 def first_extreme(sign: int, last: bool = False) -> Callable[..., Expr]:
@@ -59,7 +60,7 @@ def first_extreme(sign: int, last: bool = False) -> Callable[..., Expr]:
 
     def combine(ours: Sequence[Expr], theirs: Sequence[Expr]) -> tuple[Expr, Expr]:
         (i, x), (j, y) = ours, theirs
-        reaches, holds = (_reaches(*pair[::sign], pair[0]) for pair in ((y, x), (x, y)))
+        reaches, holds = _reaches(y, x, sign), _reaches(x, y, sign)
         earlier = j > i if last else j < i
         wins = tirx.any(tirx.Not(holds), tirx.all(reaches, earlier))
         return tirx.Select(wins, j, i), tirx.Select(wins, y, x)
@@ -154,7 +155,9 @@ def _total(x: Tensor, axes: Sequence[int], wanted: Wanted, exponent: int = 1, av
     else:  # sums of integers are exact, and so the same in any order
         totals, unit = _whole_total(x, axes, Spec(kept, "float32"), exponent), step_of(x.spec) ** exponent
     ratio = unit / step_of(spec)
-    return compute(spec, lambda *at: from_steps(spec, tirx.Div(totals(*at) * ratio, const(divisor, "float32"))))
+    return compute(
+        spec, lambda *at: from_steps(spec, tirx.Div(scaled(totals(*at), ratio), const(divisor, "float32")))
+    )
 
 
 def _product(x: Tensor, axes: Sequence[int], wanted: Wanted) -> Tensor:
@@ -201,7 +204,7 @@ def _search(shape: Shape, axes: Sequence[int], read: Callable[..., Expr], sign: 
 def _search_by_blocks(x: Tensor, sign: int, last: bool) -> Tensor:
     """An extreme costs far less than its index, so only the block of each row that holds it is searched."""
     (rows, length), (dtype, read) = x.shape, ordered(x)
-    size = 2 << (length.bit_length() + 1) // 2
+    size = 2 << length.bit_length() // 2
     shape = rows, -(-length // size), size
 
     def start(block: Expr) -> Expr:  # the last block overlaps its neighbour

@@ -8,7 +8,7 @@ import numpy as np
 from tvm import tirx
 
 from acl_tvm.errors import Error, one_of
-from acl_tvm.graph.primitives import Expr, decode, encode, offset_and_narrow, round_to_int, saturate
+from acl_tvm.graph.primitives import Expr, const, decode, encode, offset_and_narrow, round_to_int, saturate
 from acl_tvm.graph.tensor import Tensor, broadcast_index, compute, compute_real
 from acl_tvm.operators.calling import operator
 from acl_tvm.operators.elementary import WHOLE, repeatable
@@ -126,6 +126,12 @@ def element(x: Tensor, indices: Sequence[Expr], spec: Spec) -> Expr:
     return encode(spec, value(x, indices, promoted(spec)))
 
 
+def scaled(x: Expr, factor: float) -> Expr:
+    """Multiply a float32 by any number. TE would fold x * 0, which loses a NaN, and refuse a huge factor."""
+    largest = float(np.finfo("float32").max)
+    return x if factor == 1 else tirx.Mul(x, const(min(max(factor, -largest), largest), "float32"))
+
+
 def from_steps(spec: Spec, steps: Expr, largest: float = math.inf) -> Expr:
     """Store a float32 that is already divided by the scale of `spec`, if that has one.
 
@@ -148,17 +154,19 @@ class FixedPoint(NamedTuple):
 
     @classmethod
     def of(cls, ratios: Sequence[float], spread: int) -> "FixedPoint | None":
-        """Return None if, on terms as large as `spread`, the sum could overflow or be a quarter of a step out."""
+        """Return None if a sum of terms up to `spread` could overflow, or be a quarter of a step out."""
         largest, reach = max(map(abs, ratios)), spread * len(ratios)
         shift = min(math.floor(math.log2(32767 / largest)), 21)
         if reach > 2 ** (shift - 1) or reach * largest > 2**14:
             return None
         return cls([round(ratio * 2**shift) for ratio in ratios], shift)
 
-    def sum(self, terms: Sequence[tuple[Expr, int]], spec: Spec) -> Expr:
+    def sum(self, terms: Sequence[tuple[Any, int]], spec: Spec) -> Expr:
         """Store the sum of ratio * (integer - origin) over terms of (integer, origin). Halves round up."""
         pairs = list(zip(terms, self.multipliers, strict=True))
-        total = ((2 * spec.zero_point + 1) << (self.shift - 1)) - sum(origin * m for (_, origin), m in pairs)
+        total: Expr = ((2 * spec.zero_point + 1) << (self.shift - 1)) - sum(
+            origin * m for (_, origin), m in pairs
+        )
         for (integer, _), multiplier in pairs:
             total += integer.astype("int32") * multiplier
         return saturate((total >> self.shift).astype("int16"), spec.dtype)
@@ -175,7 +183,7 @@ def real_stage(spec: Spec, formula: Callable[..., Expr]) -> Tensor:
     """Like compute_real, but a quantized result has the same bits on every target, and needs no division."""
     if not spec.quantized:
         return compute_real(spec, formula)
-    return compute(spec, lambda *at: from_steps(spec, repeatable(formula(*at)) * (1 / step_of(spec))))
+    return compute(spec, lambda *at: from_steps(spec, scaled(repeatable(formula(*at)), 1 / step_of(spec))))
 
 
 def tabulated(x: Tensor, spec: Spec, function: Callable[[Expr], Expr]) -> Tensor:

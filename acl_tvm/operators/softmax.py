@@ -12,7 +12,7 @@ from acl_tvm.operators import elementary
 from acl_tvm.operators.axes import axis_of
 from acl_tvm.operators.checks import check_type, number
 from acl_tvm.operators.reductions import fold, greatest, least
-from acl_tvm.operators.results import Wanted, from_steps, published, real_stage, result_spec, step_of
+from acl_tvm.operators.results import Wanted, from_steps, published, real_stage, result_spec, scaled, step_of
 from acl_tvm.spec import BYTES, FLOATS, Spec
 
 SHORT_ROW = 1024  # up to here, an int32 holds the sum of a row's weights at a precision that no step notices
@@ -32,7 +32,7 @@ def _of_floats(x: Tensor, axis: int, beta: float, spec: Spec, logarithm: bool) -
     top = fold(x.shape, [axis], x.real, greatest if beta >= 0 else least)
 
     def exponent(at: tuple[Expr, ...], factor: float) -> Expr:
-        return (x.real(*at) - _along(top, at)) * factor
+        return scaled(x.real(*at) - _along(top, at), factor)
 
     weights = compute(Spec(x.shape), lambda *at: elementary.decay2(exponent(at, beta * math.log2(math.e))))
     total = fold(x.shape, [axis], weights)
@@ -54,7 +54,7 @@ def _of_bytes(x: Tensor, axis: int, beta: float, spec: Spec, logarithm: bool) ->
         return (gap if beta >= 0 else -gap).astype("uint8").astype("int32")
 
     def weight(gap: Expr) -> Expr:
-        return round_to_int(elementary.repeatable(elementary.decay(gap.astype("float32") * rate)) * one)
+        return round_to_int(elementary.repeatable(elementary.decay(scaled(gap.astype("float32"), rate))) * one)
 
     table = compute(Spec(256, "int32"), weight)
     weights = compute(Spec(x.shape, "int32"), lambda *at: table(distance(at)))
@@ -64,8 +64,8 @@ def _of_bytes(x: Tensor, axis: int, beta: float, spec: Spec, logarithm: bool) ->
             Spec(total.shape),
             lambda *at: elementary.repeatable(elementary.log(total(*at).astype("float32") * (1 / one))),
         )
-        return real_stage(spec, lambda *at: distance(at).astype("float32") * rate - _along(offset, at))
-    steps = const(largest := 1 / step_of(spec), "float32")
+        return real_stage(spec, lambda *at: scaled(distance(at).astype("float32"), rate) - _along(offset, at))
+    steps = const(largest := min(1 / step_of(spec), 2.0**127), "float32")
     share = compute(Spec(total.shape), lambda *at: tirx.Div(steps, total(*at).astype("float32")))
     return compute(
         spec, lambda *at: from_steps(spec, weights(*at).astype("float32") * _along(share, at), largest)

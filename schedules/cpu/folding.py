@@ -58,13 +58,15 @@ class Fold:
             totals = self.combine(self._evaluation.start(self.stage, self._at), totals)
         return totals[self.stage.body.value_index]
 
-    def unrolled(self, outer: Sequence[Expr] = ()) -> Totals:
-        """Fold all terms from the indices `outer` on: each column of the window, and then the columns."""
+    def unrolled(self, outer: Sequence[Expr] = (), mirrored: tuple[int, int] = (0, 0)) -> Totals:
+        """Fold all terms from the indices `outer` on: each column of the window, and then the columns.
+
+        Where one window is `mirrored` (down, across) and its neighbour is not, both begin with what they share.
+        """
         *down, across = self.shape[len(outer) :]
-        rows = list(itertools.product(*map(range, down)))
-        return self.combine(
-            *(self.combine(*(self.term([*outer, *row, n]) for row in rows)) for n in range(across))
-        )
+        rows = list(itertools.product(*map(range, down)))[:: -1 if mirrored[0] else 1]
+        columns = range(across)[:: -1 if mirrored[1] else 1]
+        return self.combine(*(self.combine(*(self.term([*outer, *row, n]) for row in rows)) for n in columns))
 
     def loop(self, totals: Totals, count: int, step: Step) -> Totals:
         """Apply a step for each index below `count`."""

@@ -19,7 +19,8 @@ def in_place(reader: Tensor, read: Read) -> bool:
 
 def lined_up(job: Job) -> Iterator[Tensor]:
     """Yield the members whose every element is needed at the output's same indices only, the root first."""
-    shape, rows, astray = job.root.shape, job.group.rows, set()
+    shape, rows = job.root.shape, job.group.rows
+    astray: set[Tensor] = set()
     for member in reversed(job.group.members):
         follows = (
             member.reduction is not None if member in rows else member not in astray and member.shape == shape

@@ -10,7 +10,7 @@ from acl_tvm.graph.primitives import Expr, dtype_of, storage
 from acl_tvm.graph.tensor import Tensor, reindex
 from acl_tvm.schedules.cpu.elementwise import compute_output
 from acl_tvm.schedules.cpu.folding import Fold, Totals, fold_along
-from acl_tvm.schedules.cpu.nest import CpuNest
+from acl_tvm.schedules.cpu.nest import CpuNest, threads_for
 from acl_tvm.schedules.cpu.survey import Survey, longest, once_per_job, survey
 from acl_tvm.schedules.cpu.walk import (
     Span,
@@ -59,13 +59,13 @@ def _terms(job: Job) -> int:
     return math.prod(job.anchor.reduction or ())
 
 
-def _all_terms(fold: Fold) -> Totals:
+def _all_terms(fold: Fold, mirrored: tuple[int, int]) -> Totals:
     shape = fold.shape
     if not math.prod(shape):
         return fold.identity()
     rolled = next(axis for axis in range(len(shape) + 1) if math.prod(shape[axis:]) <= UNROLLED_TERMS)
     if not rolled:
-        return fold.unrolled()
+        return fold.unrolled((), mirrored)
     if rolled < len(shape):
         return fold.nested(
             fold.identity(), shape[:rolled], lambda totals, at: fold.combine(totals, fold.unrolled(at))
@@ -126,7 +126,7 @@ class Window(Schedule):
                 loaded *= 1 - _overlap(job, axis) * (1 - 1 / size)
         cycles = job.root.size * max(_terms(job), 1) * element_cycles(job, found, len(outputs) - 1, width)
         live = knobs["tile"] * knobs["height"] * width / native_lanes(job, found)
-        return cycles * (tiled * loaded + (1 - tiled) * 1.3) * (1 + (live > job.target.cpu.registers // 2))
+        return cycles * (tiled * loaded + (1 - tiled) * 1.3) * (1 + (live > 8))
 
     def blocks(self, knobs: Knobs) -> Mapping[str, Sequence[int]]:
         return {"m": [knobs["tile"]], "n": [knobs["lanes"]], "k": [GROUP, UNROLLED_TERMS]}
@@ -138,7 +138,9 @@ class Window(Schedule):
         def run(places: Sequence[list[Expr]], span: Span) -> None:
             for index, lanes in vectors(nest, found.cuts[len(shape) - 1], width, span):
                 folds = [_fold(job, nest, [*at, index], lanes) for at in places]
-                values = [fold.result(_all_terms(fold)) for fold in folds]
+                values = [
+                    fold.result(_all_terms(fold, (n % height, n // height % 2))) for n, fold in enumerate(folds)
+                ]
                 for at, value in zip(places, values, strict=True):
                     _finish(job, nest, [*at, index], value, lanes)
 
@@ -257,6 +259,8 @@ class Along(Schedule):
     def emit(self, job: Job, knobs: Knobs, nest: CpuNest) -> None:
         found, stage = _survey(job), job.anchor
         outputs, terms = found.parts
+        if job.root.size < threads_for(job, self.cost(job, knobs)):
+            nest.notes.append("each output is reduced on one thread, and there are fewer outputs than threads")
         for spans in pieces(job, nest, outputs, self.cost(job, knobs)):
             for at in points(nest, spans):
                 value = fold_along(

@@ -27,7 +27,6 @@ Visit: TypeAlias = Callable[
 ]  # computes one element, given a nest and (indices, shape) for each part
 Result = TypeVar("Result")
 SIDES = (tirx.LT, tirx.LE, tirx.GT, tirx.GE, tirx.EQ, tirx.NE, tirx.Min, tirx.Max)
-MOST_CUTS = 64  # each piece of an axis has code of its own
 
 
 def once_per_job(function: Callable[[Job], Result]) -> Callable[[Job], Result]:
@@ -155,17 +154,11 @@ class _Trace(Probe):
     def cuts(self, axis: int) -> Cuts:
         found, extent = set(), self.extents[axis]
         for node in (node for index in self.indices for node in _nodes(index, SIDES)):
-            terms = (
-                sym.detect_linear_equation(node.a - node.b, [self.axes[axis]])
-                if dtype_of(node.a) == "int32"
-                else ()
-            )
-            if (
-                len(terms)
-                and isinstance(terms[0], tirx.IntImm)
-                and (step := terms[0].value)
-                and self._leads(axis, node)
-            ):
+            if dtype_of(node.a) != "int32":
+                continue
+            terms = sym.detect_linear_equation(node.a - node.b, [self.axes[axis]])
+            step = terms[0].value if len(terms) and isinstance(terms[0], tirx.IntImm) else 0
+            if step and self._leads(axis, node):
                 rest = self.analyzer.const_int_bound(terms[1])
                 # a - b passes these thresholds where the outcome changes
                 levels = (
@@ -173,9 +166,7 @@ class _Trace(Probe):
                 )
                 for gap in (level - bound for level in levels for bound in (rest.min_value, rest.max_value)):
                     found.add(-(-gap // step) if step > 0 else gap // step + 1)
-        inner = sorted(cut for cut in found if 0 < cut < extent)
-        cuts = (0, *inner, extent)
-        return cuts if len(inner) <= MOST_CUTS else tuple(sorted({0, *longest(cuts), extent}))
+        return 0, *sorted(cut for cut in found if 0 < cut < extent), extent
 
 
 def survey(job: Job, parts: Sequence[Shape], visit: Visit, split: bool = True) -> Survey:

@@ -22,7 +22,8 @@ def look_up(nest: "CpuNest", table: Tensor, indices: Expr) -> Expr | None:
     registers = [nest.load(table, start, 16, 16) for start in range(0, 256, 16)]
     found, places = [], nest.cast(indices, "uint8")
     for first in range(0, lanes, width):
-        place, value = nest.shuffle([places], range(first, first + width)), []
+        place = nest.shuffle([places], range(first, first + width))
+        value: list[Expr] = []
         for start in range(0, 256, QUARTER):  # tbx keeps the lanes whose index is out of its range
             within = nest.operate(tirx.BitwiseXor, place, nest.fill(start, "uint8", width))
             name, quarter = "tbx4" if value else "tbl4", registers[start // 16 :][:4]

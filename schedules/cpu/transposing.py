@@ -83,7 +83,7 @@ class _Turning:
                     self._finish(top + row, left + lanes.index, value, lanes)
 
     def staged(self, block: Tensor) -> None:
-        """Go through scratch, so that both the reads and the writes follow memory, with its lines asked for ahead."""
+        """Go through scratch, so that both the reads and the writes follow memory, and can be prefetched."""
         nest, side, line = self.nest, self.side, LINE_BYTES * self.side // SQUARE_BYTES
         for left, columns in tiles(nest, self.across, self.width, self.wide):
             for top, rows in tiles(nest, self.down, side, self.tall):
@@ -111,7 +111,7 @@ class _Turning:
         return [*self.outer[: self.axis], row, *self.outer[self.axis :], column]
 
     def _square(self, top: Expr, rows: int, left: Expr, columns: int) -> list[Expr]:
-        """Return a tile's rows. A wider register holds squares side by side, and zips each within its own part."""
+        """Return a tile's rows. A wider register holds squares side by side, and zips each apart."""
         nest, side, lanes = self.nest, self.side, self.nest.lanes(rows, self.side)
         places = (self._place(top + lanes.index, left + column) for column in range(columns))
         read = [nest.read(self.stage, reindex(at, self.shape, self.stage.shape), lanes) for at in places]
@@ -165,7 +165,10 @@ class Transposing(Schedule):
         for spans in pieces(job, nest, counts, self.cost(job, knobs)):
             for *outer, down, across in points(nest, spans):
                 turning = _Turning(job, nest, outer, *((at * size, at * size + size) for at in (down, across)))
-                turning.direct() if block is None else turning.staged(block)
+                if block is None:
+                    turning.direct()
+                else:
+                    turning.staged(block)
 
 
 @register

@@ -40,6 +40,7 @@ def test_floats_follow_numpy_through_nan_and_infinity(target, wide):
         like_numpy("add", brain, brain[0]),
         like_numpy("add", half, random(21, "int16")),
         like_numpy("where", random((5, 1), "bool"), half, half[:1]),
+        case(acl.multiply, a, b, scale=0, gives=a * b * 0),
         case(acl.rsqrt, SPECIAL, gives=1 / np.sqrt(SPECIAL)),
         case(acl.erf, SPECIAL, gives=special.erf(SPECIAL)),
         case(acl.squared_difference, a, b, gives=(a - b) ** 2),
@@ -82,6 +83,7 @@ def test_integers_wrap_or_saturate(target, wide):
              gives=np.rint(product / 255).clip(-32768, 32767).astype("int16")),
         case(acl.divide, a[1:], b[4:], rounding="trunc", gives=np.trunc(a[1:] / b[4:]).astype("int16")),
         case(acl.squared_difference, a, b, gives=(a - b) ** 2),
+        case(acl.clip, edges("int64"), high=2**60 + 1, gives=edges("int64").clip(None, 2**60 + 1)),
         case(acl.clip, b, low=-1, high=7, gives=b.clip(-1, 7)),
         case(lambda x: acl.less(acl.add(x, 1), x), edges("int32"), gives=edges("int32") + 1 < edges("int32")),
     ]  # fmt: skip
@@ -138,6 +140,7 @@ def test_quantized_results_are_the_nearest_step_and_the_same_everywhere(wide):
         case(acl.maximum, a, b, gives=np.maximum(x, y)),
         case(acl.prelu, a, b, gives=np.where(x > 0, x, x * y), **out),
         case(acl.tanh, short, gives=np.tanh(real(short))),
+        case(acl.negative, every, out_scale=1e-44, gives=-real(every)),
         case(acl.greater, a, b, gives=x > y),
         case(lambda *xs: acl.concatenate(xs, axis=1), a, quantized((7, 5), scale=0.1),
              gives=np.hstack([x, real(quantized((7, 5), scale=0.1))])),

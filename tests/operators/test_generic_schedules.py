@@ -49,16 +49,25 @@ def softmax_of_joined(x):
 
 
 CASES = {
-    "elementwise": lambda: [rearranged(random((5, 3, 77)), (1, 0, 2), 2), rearranged(random((99, 3)), (0, 1), 0)],
+    "elementwise": lambda: [
+        rearranged(random((5, 3, 77)), (1, 0, 2), 2),
+        rearranged(random((99, 3)), (0, 1), 0),
+    ],
     "transposing:staged=false": lambda: [rearranged(random((67, 2, 70)), (2, 1, 0), 1)],
     "transposing:staged=true,block=64": lambda: [mixed(random((70, 131))), mixed(random((67, 85), "int8"))],
-    "interleaving": lambda: [rearranged(random((3, 2, 75), "uint8"), (1, 2, 0), 1), softmax_of_joined(random((41, 3)))],
+    "interleaving": lambda: [
+        rearranged(random((3, 2, 75), "uint8"), (1, 2, 0), 1),
+        softmax_of_joined(random((41, 3))),
+    ],
     "window:tile=4,height=2": lambda: [pooled(random((2, 9, 12, 21)), "avg", (3, 3), (1, 1), ONES)],
-    "window": lambda: [summed(random((3, 602, 37)), 1), pooled(random((1, 6, 45, 2)), "max", (3, 3), (1, 2), ONES, first=True)],
+    "window": lambda: [
+        summed(random((3, 602, 37)), 1),
+        pooled(random((1, 6, 45, 2)), "max", (3, 3), (1, 2), ONES, first=True),
+    ],
     "columns:chunk=256": lambda: [summed(random((2, 301, 530)), 1)],
     "along": lambda: [summed(random((3, 7, 5003)), (0, 2))],
     "rows": lambda: [softmax_of_joined(random((5, 7, 19))), softmax_of_joined(random((3, 1111)))],
-}  # fmt: skip
+}
 
 
 @pytest.mark.parametrize("target", ["host", pytest.param("rpi5", marks=pytest.mark.wide)])

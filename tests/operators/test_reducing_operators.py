@@ -54,8 +54,14 @@ def test_long_sums_stay_accurate(target):
         like_numpy("mean", x, 2e-6, axis=0),
         like_numpy("sum", x.reshape(-1, 32), 2e-5, axis=0),
     ]
-    cases.append(case(lambda x: acl.multiply(acl.softmax(x), x.size), np.float32(random(2**20) > 0) / 10, within=2e-5,
-                      gives=(special.softmax((random(2**20) > 0) / 10) * 2**20).astype("float32")))  # fmt: skip
+    cases.append(
+        case(
+            lambda x: acl.multiply(acl.softmax(x), x.size),
+            np.float32(random(2**20) > 0) / 10,
+            within=2e-5,
+            gives=(special.softmax((random(2**20) > 0) / 10) * 2**20).astype("float32"),
+        )
+    )
     check(cases, target)
 
 
@@ -74,17 +80,44 @@ def test_softmax_and_normalisation(target, wide):
     cases += [
         case(acl.softmax, masked, gives=special.softmax(masked, -1)),
         case(acl.softmax, half, beta=-0.5, gives=special.softmax(real(half) * -0.5, -1).astype("float16")),
-        case(acl.log_softmax, x * 50, beta=2, gives=special.log_softmax(real(x * 50) * 2, -1).astype("float32")),
+        case(
+            acl.log_softmax, x * 50, beta=2, gives=special.log_softmax(real(x * 50) * 2, -1).astype("float32")
+        ),
         case(acl.softmax, x[:, :0], gives=x[:, :0]),
-        case(acl.layer_normalization, x, x[0, 0], x[0, 1], gives=layer_norm(x, -1, x[0, 0], x[0, 1]), within=1e-5),
+        case(
+            acl.layer_normalization, x, x[0, 0], x[0, 1], gives=layer_norm(x, -1, x[0, 0], x[0, 1]), within=1e-5
+        ),
         case(acl.layer_normalization, x + 1000, gives=layer_norm(x + 1000, -1), within=1e-4),
         case(acl.layer_normalization, half, axis=(1, 2), gives=layer_norm(half, (1, 2))),
-        case(acl.batch_normalization, x, mean, spread, gamma, mean, layout="NCHW", activation="relu",
-             gives=np.maximum((x - mean[column]) / np.sqrt(spread + 1e-3)[column] * gamma[column] + mean[column], 0)),
-        case(acl.batch_normalization, half, mean[:3], spread[:3], epsilon=0,
-             gives=((half - mean[:3]) / np.sqrt(spread[:3])).astype("float16")),
-        case(acl.normalize_planar_yuv, half, mean[:3], spread[:3], gives=((half - mean[:3]) / spread[:3]).astype("float16")),
-    ]  # fmt: skip
+        case(
+            acl.batch_normalization,
+            x,
+            mean,
+            spread,
+            gamma,
+            mean,
+            layout="NCHW",
+            activation="relu",
+            gives=np.maximum(
+                (x - mean[column]) / np.sqrt(spread + 1e-3)[column] * gamma[column] + mean[column], 0
+            ),
+        ),
+        case(
+            acl.batch_normalization,
+            half,
+            mean[:3],
+            spread[:3],
+            epsilon=0,
+            gives=((half - mean[:3]) / np.sqrt(spread[:3])).astype("float16"),
+        ),
+        case(
+            acl.normalize_planar_yuv,
+            half,
+            mean[:3],
+            spread[:3],
+            gives=((half - mean[:3]) / spread[:3]).astype("float16"),
+        ),
+    ]
     check(share(cases, target, wide, 2), target)
 
 
