@@ -1,6 +1,7 @@
 """Arm Compute Library's operators as TVM definitions with hand-written schedules, for NEON and OpenCL."""
 
 import importlib
+from importlib.util import find_spec
 from typing import Any
 
 from acl_tvm.errors import Error
@@ -28,10 +29,10 @@ def list_targets() -> list[str]:
 
 
 def __getattr__(name: str) -> Any:
-    from importlib.util import find_spec
-
     if name in _HOMES:
         value = getattr(importlib.import_module(f"{__name__}.{_HOMES[name]}"), name)
+        if _HOMES[name] in ("building", "tuning"):
+            _operators()  # a function may use them through Python's signs alone
     elif name.startswith("_") or find_spec(f"{__name__}.{name}") or name not in _operators():
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     else:

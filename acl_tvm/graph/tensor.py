@@ -16,7 +16,7 @@ from tvm import ir, te, tirx
 from acl_tvm.errors import Error
 from acl_tvm.graph.primitives import Expr, decode, encode, storage
 from acl_tvm.lowered import Image
-from acl_tvm.spec import Array, Quantized, Shape, Spec, frozen_copy, spec_of
+from acl_tvm.spec import MAX_ELEMENTS, Array, Quantized, Shape, Spec, frozen_copy, spec_of
 
 
 @dataclass(frozen=True, eq=False)
@@ -54,6 +54,8 @@ class Tensor:
 
     A stage's definition reads the placeholders of other stages, so each one is a small TE graph of its own.
     """
+
+    __array_priority__ = 1  # so that `array * tensor` is left to the tensor
 
     def __init__(self, spec: Spec) -> None:
         self.spec = spec
@@ -135,6 +137,8 @@ class Tensor:
 
     def store(self, image: Image | None = None) -> "Tensor":
         """Give this stage memory and a kernel of its own; a constant one is computed once, at build time."""
+        if self.size >= 2 * MAX_ELEMENTS:
+            raise Error(f"a schedule's working copy of {self.shape} is past int32 indices; split the work")
         self.stored, self.image = True, image
         return self
 

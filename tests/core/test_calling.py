@@ -124,6 +124,13 @@ def test_outputs_may_repeat_or_be_inputs_or_constants():
         assert_close(result, expected)
 
 
+def test_pythons_signs_work_inside_build():
+    def fn(x):
+        return -(B[0] * (x @ B) + 1) / 2 - (3 - x) ** 2
+
+    assert_close(acl.build(fn, SPEC)(A), fn(exact(A)))
+
+
 def test_threads_share_programs_and_build_at_once(program):
     def work(number):
         a = A * number
