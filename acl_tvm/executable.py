@@ -39,7 +39,10 @@ class Executable:
             )
         arrays = tuple(map(_unwrap, inputs, self.inputs, range(len(inputs))))
         if not self.runner.try_run(arrays, results):
-            self._convert_and_run(arrays, results)
+            if out is None:
+                self.runner.run(self._clean(arrays), results)
+            else:
+                self._run_into(arrays, results)
         labelled = [
             Quantized.of(x, spec) if spec.quantized else x
             for x, spec in zip(results, self.outputs, strict=True)
@@ -84,12 +87,12 @@ class Executable:
         """Check the inputs. Only those that are strided or byte-swapped are copied."""
         clean = []
         for position, (given, spec) in enumerate(zip(arrays, self.inputs, strict=True)):
-            array = as_array(given, f"input {position}", spec.dtype)
+            array = given if type(given) is np.ndarray else as_array(given, f"input {position}", spec.dtype)
             _check(array, spec, f"input {position}")
             clean.append(np.asarray(array, spec.dtype, order="C"))
         return clean
 
-    def _convert_and_run(self, arrays: Sequence[Any], results: Sequence[Any]) -> None:
+    def _run_into(self, arrays: Sequence[Any], results: Sequence[Any]) -> None:
         inputs = self._clean(arrays)
         for position, (result, spec) in enumerate(zip(results, self.outputs, strict=True)):
             if not isinstance(result, np.ndarray) or not result.flags.writeable:
@@ -122,7 +125,7 @@ def _check(array: Array, spec: Spec, name: str) -> None:
         raise Error(
             f"{name} has shape {array.shape}, but the program was built for {spec.shape}; build another"
         )
-    if array.dtype.name != spec.dtype:
+    if array.dtype != spec.dtype and array.dtype.name != spec.dtype:
         raise Error(f"{name} is {array.dtype}, but the program takes {spec.dtype}; use .astype('{spec.dtype}')")
 
 

@@ -76,9 +76,11 @@ class Nest(Statements, ABC):
 
     def finish(self, anchor: Tensor, indices: Sequence[Expr], value: Expr, lanes: Lanes | None = None) -> None:
         """Given the anchor's elements, compute everything fused after it and store the output's."""
+        order = anchor.order if anchor.order and anchor is not self.output else range(anchor.ndim)
+        indices, shape = [indices[axis] for axis in order], tuple(anchor.shape[axis] for axis in order)
         with self.providing({anchor: value}):
-            result = self.read(self.output, reindex(indices, anchor.shape, self.output.shape), lanes)
-        self.write(self.output, indices, result, lanes, anchor.shape)
+            result = self.read(self.output, reindex(indices, shape, self.output.shape), lanes)
+        self.write(self.output, indices, result, lanes, shape)
 
     def apply(
         self, formula: Callable[[Sequence[Expr]], Sequence[Expr]], values: Sequence[Expr], lanes: Lanes

@@ -165,7 +165,7 @@ def _same(indices: Sequence[Expr], axes: Sequence[Expr], shape: Sequence[int]) -
 
 def _aligned(reader: Tensor, read: Read) -> bool:
     """Whether element number i reads element number i."""
-    if reader.viewed is not None:
+    if reader.viewed is not None or read.tensor.order:
         return True
     source = read.tensor
     alike = source.size == reader.size and all(

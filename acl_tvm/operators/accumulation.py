@@ -8,7 +8,7 @@ import numpy as np
 from acl_tvm.errors import Error, one_of
 from acl_tvm.graph.primitives import Expr
 from acl_tvm.graph.tensor import Tensor, compute, compute_real, view
-from acl_tvm.operators.activations import activate, bounds_of
+from acl_tvm.operators.activations import activate, bounds_of, stored_bounds
 from acl_tvm.operators.checks import check_type
 from acl_tvm.operators.fixed_point import Requantizer, per_channel, quantize_multiplier
 from acl_tvm.spec import BYTES, FLOATS, Spec, dtype_name
@@ -101,7 +101,7 @@ class Accumulation:
                 spec, lambda *at: activate(sums(*at).astype("float32") * scale(at[-1]), activation)
             )
         requantize = Requantizer(
-            *quantize_multiplier(multipliers), spec.zero_point, spec.dtype, _steps(bounds, spec)
+            *quantize_multiplier(multipliers), spec.zero_point, spec.dtype, stored_bounds(bounds, spec)
         )
         return compute(spec, lambda *indices: requantize(sums(*indices), indices[-1]))
 
@@ -115,11 +115,3 @@ class Accumulation:
 def _largest(spec: Spec) -> int:
     limits = np.iinfo(spec.dtype)
     return int(max(limits.max - spec.zero_point, spec.zero_point - limits.min))
-
-
-def _steps(bounds: tuple[float, float], spec: Spec) -> tuple[int, int]:
-    """Quantize an activation's bounds as ACL does, with halves away from zero."""
-    limits, steps = np.iinfo(spec.dtype), np.divide(bounds, np.asarray(spec.scale), dtype="float32")
-    rounded = np.trunc(steps.astype("float64") + np.copysign(0.5, steps)) + spec.zero_point
-    low, high = np.clip(rounded, limits.min, limits.max)
-    return int(low), int(high)

@@ -107,6 +107,7 @@ def _dense(image: Tensor, filters: Tensor, bias: Tensor | None, window: Sequence
     rhs = permuted(view(filters, (groups, each, depth)), (0, 2, 1))
     start = None if bias is None else view(bias, (groups, each))
     sums = product(Convolution(lhs, rhs, start, image, *window))
+    sums.order = (1, 0, 2) if groups > 1 and sums.pattern else None
     return view(permuted(sums, (1, 0, 2)) if groups > 1 else sums, (*pixels, outputs))
 
 

@@ -217,7 +217,7 @@ class Plan:
             loads += steps * 2 * (self.rhs == "in_place" and (columns % unit.lanes).bit_count() > 1)
         vector, memory = (multiplies + shuffles) / cpu.vector_pipes, loads / cpu.load_pipes
         issue = (multiplies + shuffles + loads + 3 + rows * 0.2 * (self.lhs == "in_place")) / cpu.issue_width
-        turn = max(vector, memory, issue, steps * cpu.fma_latency * 0.75) + 0.04 * (memory + issue)
+        turn = max(vector, memory, issue, steps * cpu.fma_latency * 1.05) + 0.04 * (memory + issue)
         ends = groups * across * (problem.epilogue + 1) / cpu.vector_pipes + 8 + 2 * problem.runs
         if (part := columns % (unit.vector_bytes // problem.output_bytes)) and self.columns > unit.lanes:
             ends += rows * part.bit_count() * problem.epilogue / 2

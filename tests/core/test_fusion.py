@@ -19,17 +19,18 @@ def labels(program):
 
 @pytest.mark.parametrize("target", TARGETS)
 def test_a_residual_block_is_one_kernel(target):
-    x, w, bias, statistics = draw((1, 5, 6, 8)), draw((8, 1, 1, 8)), draw((8,)), np.abs(draw((2, 8))) + 1
+    x, w, bias, statistics = draw((1, 5, 6, 8)), draw((8, 1, 1, 4)), draw((8,)), np.abs(draw((2, 8))) + 1
 
     def block(x):
-        y = acl.batch_normalization(acl.conv2d(x, w, bias), statistics[0], statistics[1], epsilon=0)
+        y = acl.batch_normalization(acl.conv2d(x, w, bias, groups=2), statistics[0], statistics[1], epsilon=0)
         return acl.activation(acl.add(y, x), "relu")
 
     program = acl.build(block, spec_of(x), target=target)
     assert labels(program) == ["conv2d + batch_normalization + add + activation"]
     assert "(fused)" in program.explain()
     assert_close(
-        program(x), np.maximum((correlate(x, w) + bias - statistics[0]) / np.sqrt(statistics[1]) + x, 0)
+        program(x),
+        np.maximum((correlate(x, w, groups=2) + bias - statistics[0]) / np.sqrt(statistics[1]) + x, 0),
     )
 
 
