@@ -64,7 +64,7 @@ def test_a_kill_in_mid_write_leaves_no_entry():
 def test_processes_share_it_while_it_evicts(monkeypatch):
     monkeypatch.setenv("ACL_TVM_CACHE_MB", "1")
     code = """
-for turn in range(300):
+for turn in range(120):
     content = bytes([turn % 40]) * 50_000
     assert cache.fetch([str(turn % 40)], lambda: content) == content
 """

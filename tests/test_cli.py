@@ -114,7 +114,7 @@ def test_check_finds_the_fault_in_a_plugin(cli, tmp_path):
         "import test_harness, acl_tvm.schedules.registry as r\nr.register(test_harness.DropsTail)"
     )
     try:
-        printed = cli("check --plugin mine.py --schedule rows --types float32 --limit 5 --seed 3", 1)
+        printed = cli("check --plugin mine.py --schedule fours --types float32 --limit 5 --seed 3", 1)
     finally:
         unregister(DropsTail)
     assert "seed 3" in printed and "4 passed, 1 failed" in printed

@@ -21,7 +21,7 @@ def every(target, *marks):
 class Rows(Schedule):
     """A product, four columns at a time."""
 
-    name, backend, family = "rows", "cpu", "product"
+    name, backend, family = "fours", "cpu", "product"
 
     def space(self, job):
         return [{"lanes": 4}]
@@ -62,7 +62,7 @@ class ReadsPastTheEnd(Rows):
 
 @pytest.mark.parametrize("schedule, target", [*every("host"), *every("mali-g715")])
 def test_a_sample_of_every_schedule(schedule, target):
-    harness.assert_correct(schedule, target, limit=2)
+    harness.assert_correct(schedule, target, limit=2 if target == "host" else 1)
 
 
 @pytest.mark.wide

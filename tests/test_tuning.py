@@ -8,6 +8,7 @@ import sys
 
 import numpy as np
 import pytest
+from runtime import servers
 
 import acl_tvm as acl
 from acl_tvm import harness, records, targets
@@ -180,3 +181,11 @@ def test_the_model_learns_what_the_estimate_misses():
             seconds[candidate] = truth[candidate]
         found.append(min(seconds.values()))
     assert statistics.median(found) == 1  # a random quarter holds the best one time in four
+
+
+def test_tuning_through_a_tracker(clock, file):
+    with servers.rpc_servers() as (_, port):
+        device = f"rpc://127.0.0.1:{port}/pi"
+        search(NEGATE, "host", 9, device, threads=1)
+    assert len(lines(file)) == 6 and sum(line["seconds"] > 0 for line in lines(file)) == 3
+    assert f"toy:lanes=4 (tuned on {device}" in acl.build(acl.negative, X, threads=1).explain()

@@ -98,7 +98,11 @@ class Task:
     def _build(self, candidate: Candidate) -> Program:
         job, forced = self.job, Choice(candidate.schedule, candidate.knobs, "", {}, candidate.threads)
         settings = Settings(
-            job.target, job.threads, job.fast_math, lambda x: forced if x.root is job.root else choose(x)
+            job.target,
+            job.threads,
+            job.fast_math,
+            lambda x: forced if x.root is job.root else choose(x),
+            guard=True,
         )
         marks = [(member, member.stored, member.image) for member in job.group.members]
         try:

@@ -43,7 +43,14 @@ def run(options: Options) -> Iterator[Row]:
     ):
         if options.wants(group := "leaks", case := f"{count:,} {name}"):
             yield Row(
-                group, case, "resident memory", "limit", max(_growth(step, count), 1), limit, "bytes", floor=1
+                group,
+                case,
+                "resident memory",
+                "limit",
+                max(_growth(step, count), 4096),
+                limit,
+                "bytes",
+                floor=1,
             )
 
 

@@ -4,6 +4,7 @@ import random
 import statistics
 import time
 from collections.abc import Iterator
+from functools import partial
 
 import acl_tvm as acl
 from acl_tvm import harness, targets
@@ -11,9 +12,8 @@ from acl_tvm.spec import Spec
 from acl_tvm.tuning import ranking
 from acl_tvm.tuning.session import search
 from acl_tvm.tuning.space import Candidate
-from bench import real_networks
+from bench import clock, real_networks
 from bench.cases import draw
-from bench.clock import empty_cache
 from bench.suites import Options, Row
 
 TRIALS = 64
@@ -38,7 +38,7 @@ def run(options: Options) -> Iterator[Row]:
     ):
         if options.wants(group := "tuned against default", name):
             job = case()
-            with empty_cache():
+            with clock.empty_cache():
                 start = time.perf_counter()
                 tuned = search(job, "host", trials)
                 seconds = time.perf_counter() - start
@@ -63,8 +63,9 @@ def _timed_space(case: harness.Case) -> dict[Candidate, float]:
         for knobs in (knobs for knobs in schedule.space(job) if fixed.items() <= knobs.items()):
             candidate = Candidate(f"{schedule.name} {knobs}", 1, schedule, knobs, schedule.cost(job, knobs))
             programs[candidate] = case.build(target, schedule, knobs, 1)
-    rounds = [{each: program.benchmark(samples=2).best for each, program in programs.items()} for _ in range(3)]
-    return {each: min(times[each] for times in rounds) for each in programs}
+    x = draw(*job.pattern.lhs.shape[1:])
+    seconds = clock.race(*(partial(program, x) for program in programs.values()), rounds=20)
+    return dict(zip(programs, seconds, strict=True))
 
 
 def _quality(name: str, truth: dict[Candidate, float]) -> Iterator[Row]:
