@@ -7,6 +7,8 @@ import acl_tvm as acl
 from acl_tvm.graph.tracing import trace
 from acl_tvm.harness.cases import arrays_of
 from acl_tvm.harness.reference import expect
+from acl_tvm.operators import catalogue
+from bench import operators
 
 LISTED = """GEMM MatMul FullyConnectedLayer GEMMLowpMatrixMultiplyCore GEMMLowpOutputStage
     ConvertFullyConnectedWeights ReorderLayer ConvolutionLayer GEMMConvolutionLayer GEMMConv2d
@@ -68,3 +70,9 @@ def test_each_entry_runs_from_an_export(tmp_path):
 def test_each_entry_runs_on_every_target(label, target):
     fn, args, names = examples(lambda entry: {label} & set(entry.types.split()))
     assert problems(acl.build(fn, *args, target=target).on(guard=True), fn, args, names) == []
+
+
+def test_the_benchmark_times_every_operator():
+    small = operators.SIZES["small"]
+    timed = {case.name.split()[0] for family in operators.FAMILIES for case, _ in family(small)}
+    assert {catalogue()[name] for name in timed} == set(catalogue().values())
