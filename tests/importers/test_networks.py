@@ -84,7 +84,7 @@ def test_minilm(tmp_path, target):
 def with_random_weights(source, path):
     """ONNX ships these graphs with every weight equal, under which most mistakes would not show."""
     model, random = onnx.load(source), np.random.default_rng(0)
-    shapes = {tensor.name: tuple(numpy_helper.to_array(tensor).flat) for tensor in model.graph.initializer}
+    shapes = {tensor.name: numpy_helper.to_array(tensor).tolist() for tensor in model.graph.initializer}
     for node in [node for node in model.graph.node if node.op_type == "ConstantOfShape"]:
         shape = shapes[node.input[0]]
         depth, weights = math.prod(shape[1:]), random.random(shape, "float32")
