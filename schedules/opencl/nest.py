@@ -78,7 +78,7 @@ class OpenClNest(Arithmetic):
     def unroll(self, times: int) -> None:
         """Ask the driver to unroll the loop that follows, if one does. With 0 it decides for itself."""
         if times:
-            self.do(f"#pragma unroll {times}")
+            self.do(f"#pragma unroll {times:d}")
 
     def let(self, index: Expr) -> Expr:
         name = super().let(index)
