@@ -89,12 +89,16 @@ class Device:
             if not built:
                 try:
                     return self._build(cl._cl._Program(self.context, [device], [binary]))
-                except cl.Error:  # a driver may change and keep its version
+                except (cl.Error, Error):  # a driver may change and keep its version
                     compile_source()
             return built[0]
 
     def _build(self, program: Any) -> Any:
-        program._build(options=OPTIONS.encode())
+        try:
+            program._build(options=OPTIONS.encode())
+        except cl.Error as error:
+            log = program.get_build_info(self.handle, cl.program_build_info.LOG)
+            raise Error(f"OpenCL failed on {self.name}: {error}\n{log.strip()[:2000]}") from None
         return program
 
 

@@ -218,7 +218,7 @@ class Core:
         for _ in nest.when(seat.wanted):
             for row in team.share(nest, len(totals)):
                 whole = nest.register(nest.fill(0, parts.dtype, lanes.count))
-                nest.unroll(nest.gpu.family != "generic")  # once, where code size matters more than latency
+                nest.unroll(0 if nest.gpu.family == "generic" else 1)  # a mobile GPU has little room for code
                 for member in nest.loop(team.size):
                     part = nest.read(parts, (row, member, team.number, lanes.index), lanes)
                     whole.set(nest.operate(tirx.Add, whole.get(), part))

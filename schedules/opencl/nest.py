@@ -78,7 +78,7 @@ class OpenClNest(Arithmetic):
     def unroll(self, times: int) -> None:
         """Ask the driver to unroll the loop that follows, if one does. With 0 it decides for itself."""
         if times:
-            self.do(f"#pragma unroll {times:d}")
+            self.do(f"#pragma unroll {times}")
 
     def let(self, index: Expr) -> Expr:
         name = super().let(index)
@@ -146,9 +146,11 @@ class OpenClNest(Arithmetic):
         return position
 
     def _parameter(self, tensor: Tensor) -> str:
-        name, written = self.buffer(tensor), tensor is self.output or tensor in self.private
+        name, written = self.buffer(tensor), tensor is self.output
         if tensor.image:
             return f"__{'write' if written else 'read'}_only image2d_t {name}"
+        if tensor in self.private:  # with restrict, a compiler may move its loads and stores past a barrier
+            return f"__global {_declared(tensor)}* {name}"
         return f"__global {'' if written else 'const '}{_declared(tensor)}* restrict {name}"
 
     def _space(self, tensor: Tensor) -> str:

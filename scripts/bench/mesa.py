@@ -47,13 +47,14 @@ def statistics(target: str, kernels: Sequence[tuple[str, str]]) -> list[Statisti
     if not (seed := root() / f"cache-{target}").exists():
         _compile(target, [], seed)
     figures: list[Statistics | None] = []
-    while rest := kernels[len(figures) :]:  # Mesa crashes on some kernels, and then starts again after them
+    while rest := kernels[len(figures) :]:  # Mesa crashes now and then, so a kernel gets a second try
         with tempfile.TemporaryDirectory() as folder:
             shutil.copytree(seed, folder, dirs_exist_ok=True)
             start, *logs = _compile(target, rest, Path(folder)).split("@kernel\n")
         if not logs:
             raise Error(f"Mesa found no {target}: {start[-1000:]}")
-        figures += map(_parse, logs)
+        crashed_late = len(logs) > 1 and _parse(logs[-1]) is None
+        figures += map(_parse, logs[:-1] if crashed_late else logs)
     return figures
 
 

@@ -85,7 +85,7 @@ def test_oclgrind_sees_a_missing_barrier():
 def test_failures_are_errors(program):
     with pytest.raises(acl.Error, match="needs cl_made_up"):
         with_kernels(program, extensions=frozenset({"cl_made_up"}))(A)
-    with pytest.raises(acl.Error, match="OpenCL failed on"):
+    with pytest.raises(acl.Error, match=r"(?s)OpenCL failed on.*error"):
         with_kernels(program, lambda code: code + "}")(A)
 
 
