@@ -117,7 +117,9 @@ class AclScript:
         names = "size_y size_x stride_y stride_x dilation_y dilation_x top left bottom right".split()
         values = (*window.size, *window.stride, *window.dilation, *window.before, *window.after)
         result = _like(operands[0], (batch, *window.output, channels), **out)
-        return self._call(op, operands, result, activation, **more | dict(zip(names, values, strict=True)))
+        return self._call(
+            op, operands, result, activation, "NHWC", **more | dict(zip(names, values, strict=True))
+        )
 
     def _call(
         self,
