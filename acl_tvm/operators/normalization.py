@@ -107,7 +107,7 @@ def layer_normalization(
     # A second pass, because the mean of the squares less the square of the mean would cancel. Each pass has a
     # stage of its own, so that neither is stored.
     gaps, again = centred(), centred()
-    squares = fold(x.shape, axes, lambda *at: gaps(*at) * gaps(*at))
+    squares = fold(x.shape, axes, lambda *at: (gap := gaps(*at)) * gap)
     scale = compute(total.spec, lambda *at: 1.0 / tirx.sqrt(tirx.Div(squares(*at), count) + epsilon))
 
     def normalized(*at: Expr) -> Expr:

@@ -30,7 +30,7 @@ from acl_tvm.operators.results import (
 )
 from acl_tvm.spec import FLOATS, Shape, Spec, dtype_name
 
-LONG_SEARCH = 512
+LONG_SEARCH = 128
 
 
 def _reducer(combine: Callable[[Expr, Expr], Expr], identity: Callable[[str], float]) -> Callable[..., Expr]:
