@@ -79,11 +79,11 @@ class Evaluation:
         place = symbolic if computed else nest.simplify(ravel(symbolic, tensor.shape))
         if tensor in nest.private:
             return self._load(tensor, place)
-        key = tensor, self if computed else self.lanes.count, tvm_ffi.structural_hash(place)
+        # A key, not a bare hash: TVM gives many small indices the same one.
+        key = tensor, self if computed else self.lanes.count, tvm_ffi.StructuralKey(place)
         if key not in nest.known:
-            value = self._stage(tensor, indices) if computed else self._load(tensor, place)
-            nest.known[key] = value, place  # the hash holds addresses, which must not be reused
-        return nest.known[key][0]
+            nest.known[key] = self._stage(tensor, indices) if computed else self._load(tensor, place)
+        return nest.known[key]
 
     def spread(self, value: Value) -> Expr:
         """Return a value as a vector of all lanes."""

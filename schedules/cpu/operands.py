@@ -91,7 +91,7 @@ def rhs_in_place(nest: CpuNest, unit: Unit, elements: Elements, columns: int) ->
 
     def vector(k: Expr, present: int, register: int) -> Expr:
         first = min(register * each // count * count, columns - 1)
-        if (key := ("interleaved", tvm_ffi.structural_hash(k), first)) not in nest.known:
+        if (key := ("interleaved", tvm_ffi.StructuralKey(k), first)) not in nest.known:
             nest.known[key] = along_p(
                 nest, elements, first, min(count, columns - first), count, k, present, unit.depth
             )

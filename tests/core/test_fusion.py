@@ -9,7 +9,11 @@ from hypothesis import strategies as st
 from references import TARGETS, assert_close, correlate, draw
 
 import acl_tvm as acl
-from acl_tvm import arena
+from acl_tvm import arena, targets
+from acl_tvm.graph.fusion import Group
+from acl_tvm.graph.tensor import Tensor, compute
+from acl_tvm.schedules.cpu.nest import CpuNest
+from acl_tvm.schedules.registry import Job
 from acl_tvm.spec import spec_of
 
 
@@ -91,3 +95,11 @@ def test_temporaries_that_live_together_never_overlap(drawn):
     assert all(at % 64 == 0 and at + own.nbytes <= total for at, own in placed)
     for (a, one), (b, other) in itertools.combinations(placed, 2):
         assert one.last < other.first or other.last < one.first or a + one.nbytes <= b or b + other.nbytes <= a
+
+
+def test_reads_at_different_places_are_never_taken_for_one():
+    x = Tensor(acl.Spec((1000,)))
+    nest = CpuNest(Job(Group(compute(x.spec, x)), targets.load("host"), 1, False))
+    i = nest.variable(4)
+    loads = [nest.read(x, [i * step + at]) for step in range(2, 8) for at in range(1, 200)]
+    assert len({load.__chandle__() for load in loads}) == len(loads)  # their indices' hashes do collide
