@@ -124,7 +124,18 @@ def _round_to_int(x: Expr) -> Expr:
     return tirx.Select(x >= 2.0**31, 2**31 - 1, inside.astype("int32"))
 
 
-PORTABLE["round_to_int"] = _round_to_int
+def _nearest(x: Expr) -> Expr:
+    whole = (tirx.abs(x) + 2.0**23) - 2.0**23  # from 2**23 on, a float32 has no fraction
+    return tirx.Select(tirx.abs(x) < 2.0**23, tirx.Select(x < 0, -whole, whole), x)
+
+
+PORTABLE.update(
+    round_to_int=_round_to_int,
+    nearbyint=_nearest,  # these four are for machines with no instruction that rounds
+    floor=lambda x: let(_nearest(x), lambda whole: tirx.Select(whole > x, whole - 1, whole)),
+    ceil=lambda x: -tirx.floor(-x),
+    trunc=lambda x: tirx.Select(x < 0, tirx.ceil(x), tirx.floor(x)),
+)
 
 
 def offset_and_narrow(steps: Expr, zero_point: int, dtype: str) -> Expr:

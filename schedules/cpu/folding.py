@@ -104,7 +104,7 @@ class Fold:
             else:
                 first = nest.let(start + index * size)
                 last = nest.let(tirx.min(as_index(first + size), stop))
-                totals = self._apart(totals, lambda part: self._loop(part, first, last, step, run, levels - 1))  # noqa: B023
+                totals = self._apart(totals, lambda part: self._loop(part, first, last, step, run, levels - 1))
             for register, total in zip(registers, totals, strict=True):
                 register.set(total)
         return [register.get() for register in registers]

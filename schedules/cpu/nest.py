@@ -21,11 +21,8 @@ from acl_tvm.spec import Spec
 ORIGIN = tvm_ffi.Array([tirx.IntImm("int32", 0)])
 LINE_BYTES = 64
 THREAD_CYCLES = 6000  # waking the pool and waiting for it; below twice this, one thread is faster
-GENERIC = {name: f"llvm.{name}" for name in ("fabs", "sqrt", "floor", "ceil", "trunc")} | {
-    "nearbyint": "llvm.roundeven",
-    "round": "llvm.roundeven",
-    "fma": "llvm.fmuladd",
-}
+GENERIC = {"fabs": "llvm.fabs", "sqrt": "llvm.sqrt", "fma": "llvm.fmuladd"}
+ROUNDING = {"floor": "llvm.floor", "ceil": "llvm.ceil", "trunc": "llvm.trunc", "nearbyint": "llvm.roundeven"}
 NEON = {
     "high_multiply": "sqrdmulh",
     "rounding_shift": "srshl",
@@ -173,8 +170,8 @@ class CpuNest(Nest):
 
     def instruction(self, name: str, operands: Sequence[Expr]) -> Expr | None:
         dtype, lanes = dtype_of(operands[0]), lanes_of(operands[0])
-        if name in GENERIC:
-            return self.intrinsic(GENERIC[name], vector_type(dtype, lanes), *operands)
+        if name in GENERIC or (name in ROUNDING and self.features & {"neon", "sse4.1"}):
+            return self.intrinsic(GENERIC.get(name) or ROUNDING[name], vector_type(dtype, lanes), *operands)
         if name == "clz":
             return self.intrinsic("llvm.ctlz", vector_type(dtype, lanes), operands[0], tirx.const(False))
         if name == "saturating_add":

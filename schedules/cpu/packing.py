@@ -131,10 +131,10 @@ class Pack(Schedule):
                 for n, columns in nest.tiles(source.shape[2], width):
 
                     def elements(p: Expr, k: Expr, lanes: Lanes) -> Expr:
-                        return nest.read(source, (z, run * length + k, n + p), lanes)  # noqa: B023
+                        return nest.read(source, (z, run * length + k, n + p), lanes)
 
                     def put(step: Expr, position: Expr, value: Expr, lanes: Lanes) -> None:
-                        nest.write(job.root, (z, n // width, run, step, position), value, lanes)  # noqa: B023
+                        nest.write(job.root, (z, n // width, run, step, position), value, lanes)
 
                     for k, count in nest.tiles(extent, depth if by_column else span):
                         pack(nest, elements, put, columns, width, first + k, count, depth, span)

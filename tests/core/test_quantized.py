@@ -144,3 +144,10 @@ def test_quantize_and_dequantize(target):
 def test_bad_quantization_is_named(call, cause):
     with pytest.raises(acl.Error, match=cause):
         call()
+
+
+def test_rounding_on_a_core_with_no_instruction_for_it():
+    x = np.float32([-2.5, -1.5, -0.3, 0.5, 1.5, 2.7, 3e9, -8388607.5, np.inf])
+    floor, ceil, nearest = run(lambda x: (acl.floor(x), acl.ceil(x), acl.quantize(x, 1)), x, target="x86-64")
+    np.testing.assert_array_equal([floor, ceil], [np.floor(x), np.ceil(x)])
+    assert_close(nearest, np.clip(np.rint(x), -128, 127))

@@ -146,7 +146,7 @@ def test_quantized_results_are_the_nearest_step_and_the_same_everywhere(wide):
              gives=np.hstack([x, real(quantized((7, 5), scale=0.1))])),
     ]  # fmt: skip
     results = check(cases)
-    for target in TARGETS[1:] + ["x86-64-v2"] * (wide and acl.targets.load("host").cpu.arch == "x86_64"):
+    for target in TARGETS[1:] + ["x86-64"] * (wide and acl.targets.load("host").cpu.arch == "x86_64"):
         for each, ours, theirs in zip(cases, results, run(cases, target), strict=True):
             assert np.array_equal(getattr(ours, "values", ours), getattr(theirs, "values", theirs)), str(each)
 
