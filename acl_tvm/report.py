@@ -58,7 +58,7 @@ def describe(lowered: Lowered, reports: Sequence[Report]) -> str:
         f"target: {lowered.target.name} ({lowered.target.summary})",
         f"inputs: {', '.join(map(str, lowered.inputs)) or 'none'}",
         f"outputs: {', '.join(map(str, lowered.outputs))}",
-        f"memory: {constants:,} constant bytes, {lowered.arena_bytes:,} of arena, {scratch:,} of scratch/thread",
+        f"memory: {constants:,} bytes of weights, {lowered.arena_bytes:,} of arena, {scratch:,} of scratch",
     ]
     for number, (launch, report) in enumerate(zip(lowered.launches, reports, strict=True), 1):
         lines.append(f"kernel {number}: {report.label}{' (fused)' * ('+' in report.label)} -> {report.result}")
