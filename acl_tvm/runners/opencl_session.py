@@ -81,7 +81,11 @@ class Session:
         data = lowered.constants[position].data if space == "constant" else None
         if (image := image_of(lowered, argument)) and self.device.holds(image):
             return self.device.image(image, data)
-        sized = {"input": lowered.inputs, "output": lowered.outputs, "temporary": lowered.temporaries}
+        sized: dict[str, Sequence[Any]] = {
+            "input": lowered.inputs,
+            "output": lowered.outputs,
+            "temporary": lowered.temporaries,
+        }
         nbytes = sized[space][position].nbytes if data is None else data.nbytes
         if space == "temporary" and self.arena is not None and not image:
             return self.arena.get_sub_region(lowered.temporaries[position].offset, nbytes)

@@ -15,7 +15,7 @@ class Im2col(Planned):
     """A tile's rows are any output pixels. It takes the knobs that the tables give a product of its shape."""
 
     name, family = "im2col", "convolution"
-    tried = TILES | GROUPS | PACKING | {**SPLITS, "mmul": (False, True)}
+    tried = TILES | GROUPS | PACKING | SPLITS | {"mmul": (False, True)}
     estimated = SplitK.estimated
 
     def plan(self, job: Job, knobs: Knobs) -> Plan:

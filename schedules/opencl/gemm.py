@@ -25,9 +25,9 @@ ACCEPTED: Mapping[str, Sequence[Any]] = {
     "unroll": range(9),
     "split": POWERS[:7],
 }
-TILES = {"m0": (4, 1, 2, 8), "n0": (4, 2, 1, 8), "k0": (4, 8, 16), "unroll": (0, 1)}
-GROUPS = {"gx": (32, 4, 8, 16), "gy": (4, 1, 16)}
-PACKING = {"h0": (32, 2, 0), "interleave": (True,), "transpose": FLAG, "image": FLAG}
+TILES: dict[str, Sequence[Any]] = {"m0": (4, 1, 2, 8), "n0": (4, 2, 1, 8), "k0": (4, 8, 16), "unroll": (0, 1)}
+GROUPS: dict[str, Sequence[Any]] = {"gx": (32, 4, 8, 16), "gy": (4, 1, 16)}
+PACKING: dict[str, Sequence[Any]] = {"h0": (32, 2, 0), "interleave": (True,), "transpose": FLAG, "image": FLAG}
 FITTED = ("m0", "n0", "k0", "split")
 SECOND_CHOICE = 1e7  # what makes a GPU's tables overrule the estimates
 

@@ -101,7 +101,10 @@ class Packed:
         extent, length = source.shape[axis], source.shape[3 - axis] // runs
         tiles = -(-extent // self.size)
         rows = -(-tiles // (layout.group or tiles))
-        self.layout = layout = layout._replace(group=min(layout.group or tiles, tiles))
+        self.layout = layout = layout._replace(
+            group=min(layout.group or tiles, tiles),
+            k_fastest=layout.k_fastest or self.size == 1,  # or it would be read an element at a time
+        )
         order = layout.arrange(0, 1, 2)
 
         def element(z: Expr, row: Expr, run: Expr, step: Expr, *inner: Expr) -> Expr:

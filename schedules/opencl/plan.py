@@ -84,7 +84,7 @@ def estimate(job: Job, plan: Plan) -> float:
     rows = (m0 - 1) * min(product.across.stride / product.across.size, 1) + 1 if plan.sliding else m0
     vectors, lanes = (n0, k0) if plan.rhs and plan.rhs.k_fastest else (k0, n0)
     step = Step(
-        count=sizes.runs * math.ceil(sizes.length / (k0 * plan.split * (TEAM if plan.mmul else 1))),
+        repeats=sizes.runs * math.ceil(sizes.length / (k0 * plan.split * (TEAM if plan.mmul else 1))),
         products=m0 * n0 * (-(-k0 // 4) if dot_extension(job) else k0),
         lhs_loads=rows * math.ceil(k0 * size / 16),
         rhs_loads=vectors * math.ceil(lanes * size / 16),
@@ -97,7 +97,7 @@ def estimate(job: Job, plan: Plan) -> float:
 class Step(NamedTuple):
     """A work-item's steps along K, and the instructions in each."""
 
-    count: int
+    repeats: int
     products: int
     lhs_loads: float
     rhs_loads: float
@@ -108,7 +108,7 @@ def _on_mobile(job: Job, plan: Plan, sizes: Sizes, step: Step) -> float:
     ending += (plan.split > 1) * (machine.BARRIER + (plan.m0 + plan.split) * machine.LOAD)
     each = step.products + (step.lhs_loads + step.rhs_loads) * machine.LOAD + machine.LOOP
     items = sizes.multis * math.prod(plan.tiles(sizes)) * plan.split
-    return machine.cycles(job, items, step.count * each + ending, step.count + 1)
+    return machine.cycles(job, items, step.repeats * each + ending, step.repeats + 1)
 
 
 def _on_desktop(job: Job, plan: Plan, sizes: Sizes, step: Step) -> float:
@@ -122,9 +122,9 @@ def _on_desktop(job: Job, plan: Plan, sizes: Sizes, step: Step) -> float:
     lhs_loads = step.lhs_loads * (plan.k0 if sizes.length % 4 else 1) ** 0.5
     lines = lhs_loads * (WARP // (wide * deep)) * math.ceil(deep * plan.k0 * size / LINE_BYTES)
     lines += step.rhs_loads * deep * math.ceil(wide * plan.n0 * size / LINE_BYTES)
-    waiting = step.count * (64 + 44 * (lhs_loads + step.rhs_loads))
+    waiting = step.repeats * (64 + 44 * (lhs_loads + step.rhs_loads))
     working = warps * (
-        step.count * (0.25 * step.products + 0.5 * lines) + 3.6 * plan.m0 * plan.n0 * (plan.split > 1)
+        step.repeats * (0.25 * step.products + 0.5 * lines) + 3.6 * plan.m0 * plan.n0 * (plan.split > 1)
     )
     return machine.LAUNCH + waiting + working + 86 * groups
 

@@ -31,13 +31,15 @@ class Stages:
 
     def __init__(self, convolution: Convolution, tile: int) -> None:
         self.convolution = convolution
-        self.down, self.across = winograd.transforms(convolution, tile) or ()
+        transforms = winograd.transforms(convolution, tile)
+        assert transforms is not None
+        self.down, self.across = transforms
         self.grid = (
             convolution.image.shape[0],
             -(-convolution.down.outputs // self.down.outputs),
             -(-convolution.across.outputs // self.across.outputs),
         )
-        weights = winograd.filters(convolution, self.down, self.across)
+        self.weights = weights = winograd.filters(convolution, self.down, self.across)
         (multis, channels, columns), tiles = weights.shape, math.prod(self.grid)
         self.cells = self._cells(convolution.rhs.shape[0], channels)
         lhs, k = view(self.cells, (multis, tiles, channels)), te.reduce_axis((0, channels), "k")
@@ -146,7 +148,7 @@ class Winograd(Schedule):
     def cost(self, job: Job, knobs: Knobs) -> float:
         stages = Stages(job.pattern, knobs["tile"])
         products = replace(job, group=Group(stages.products, stages.products, members=[stages.products]))
-        choice, weights = choose(products), stages.products.pattern.rhs
+        choice, weights = choose(products), stages.weights
         cycles = choice.schedule.cost(products, choice.knobs)
         cycles += (
             0

@@ -83,7 +83,7 @@ def _compile(target: str, kernels: Sequence[tuple[str, str]], cache: Path) -> st
             *("aarch64-linux-gnu-gcc", "-idirafter", root() / "usr/include", tools.NATIVE / "mesa_compile.c"),
             *(libraries / "libOpenCL.so.1", "-Wl,--allow-shlib-undefined", "-o", f"{folder}/compile"),
         )
-        command = ["qemu-aarch64", "-L", root(), "-E", ",".join(environment), f"{folder}/compile"]
+        command = ["qemu-aarch64", "-L", str(root()), "-E", ",".join(environment), f"{folder}/compile"]
         for number, (name, code) in enumerate(kernels):
             Path(folder, f"{number}.cl").write_text(code)
             command += [f"{folder}/{number}.cl", name]

@@ -81,8 +81,9 @@ def _default(pool: Pool, group: str, case: str, shape: Shape) -> Iterator[Row]:
     (a, b), name = _operands(shape), open_device().name
     runner = OpenClRunner(_lowered(shape, None))
     # ACL's `reshaped` must first pack A, which is counted as if it were an empty launch.
+    kinds = [kind for kind in KINDS if kind != "reshaped" or len(a) > 1]  # which has no tile of one row
     packing = {"reshaped": empty_kernel().event_seconds()}
-    theirs = min(_acl_best(pool, kind, shape).event_seconds() + packing.get(kind, 0) for kind in KINDS)
+    theirs = min(_acl_best(pool, kind, shape).event_seconds() + packing.get(kind, 0) for kind in kinds)
     ours, problem = sum(runner.time_launches([a], SAMPLES)), _problem(runner.lowered, a, b)
     yield Row(group, case, f"{name}, events", "ACL", ours, theirs, "s", goal=2.0, problem=problem)
     ours, repeated = min(runner.time([a], CALLS, SAMPLES)), f"{name}, repeated calls"
