@@ -22,6 +22,7 @@ class Cpu:
     issue_width: int  # instructions begun in a cycle
     fma_latency: int  # cycles from one multiply-add to the next on the same accumulator
     sve_bytes: int = 0
+    memory_bytes: int = 4  # that one core streams from memory in a cycle
 
 
 @dataclass(frozen=True)

@@ -72,6 +72,7 @@ _RULES: Table = {
         "load_pipes": _RATE,
         "issue_width": _whole(1, 64),
         "fma_latency": _whole(1, 64),
+        "memory_bytes": _whole(1, 256),
         "sve_bytes": _among(0, 16, 32, 64, 128, 256),
     },
     "gpu": {

@@ -76,7 +76,12 @@ class Layout:
         work += 10 * max(0, scratch * plan.threads - max(operands, cpu.l1_bytes))
         if plan.threads > 1:
             work = work * (ceil_div(plan.tasks, plan.threads) + 0.1) / plan.tasks + THREAD_CYCLES
-        return work + weights * self.groups * passes * FROM_MEMORY  # which more threads do not speed up
+        # The weights are several times the size of the originals. More threads barely speed up their stream.
+        streamed = weights * self.groups * passes
+        bandwidth = cpu.memory_bytes * min(plan.threads, 1.5)
+        return max(
+            work + streamed * FROM_MEMORY / plan.threads, streamed / bandwidth * (weights > cpu.l2_bytes)
+        )
 
 
 @register
