@@ -1,11 +1,11 @@
 """What a tensor is, without its data: a shape, a type and, for integers, what they stand for."""
 
+import importlib
 import math
 import operator
 from dataclasses import dataclass, replace
 from typing import Any, TypeAlias
 
-import ml_dtypes
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike, NDArray
 
@@ -24,8 +24,10 @@ MAX_ELEMENTS = 2**30  # kernels index with int32, and packing pads
 
 def dtype_name(dtype: DTypeLike) -> str:
     """Return the name of a supported type, whatever its spelling or byte order."""
+    if isinstance(dtype, str) and dtype == "bfloat16":
+        importlib.import_module("ml_dtypes")  # which teaches NumPy the name, and is slow to load
     try:
-        name = np.dtype(ml_dtypes.bfloat16 if str(dtype) == "bfloat16" else dtype).name
+        name = np.dtype(dtype).name
     except (TypeError, ValueError):
         name = repr(dtype)
     if name not in DTYPES:
