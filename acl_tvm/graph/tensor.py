@@ -67,6 +67,7 @@ class Tensor:
         self.pattern: Pattern | None = None
         self.viewed: Tensor | None = None  # the tensor whose bytes this one reshapes
         self.order: Shape | None = None  # of its axes in its one reader, which then still counts as elementwise
+        self.reach: Array | None = None  # a bound on its magnitude, for each index of the last axis
         self.stored = True  # in memory, as opposed to computed where it is read
         self.constant = False  # known at build time
         self.image: Image | None = None

@@ -11,7 +11,7 @@ from acl_tvm.graph.tensor import Tensor, compute, compute_real, view
 from acl_tvm.operators.activations import activate, bounds_of, stored_bounds
 from acl_tvm.operators.checks import check_type
 from acl_tvm.operators.fixed_point import Requantizer, per_channel, quantize_multiplier
-from acl_tvm.spec import BYTES, FLOATS, Spec, dtype_name
+from acl_tvm.spec import BYTES, FLOATS, Array, Spec, dtype_name
 
 
 def per_tensor(x: Tensor) -> Tensor:
@@ -43,15 +43,26 @@ class Accumulation:
         if self.largest >= 2**31:
             limit = (2**31 - 1) * depth // self.largest
             raise Error(f"K={depth} could overflow int32; these types and zero points allow up to {limit}")
+        self.reach, weights = None, _values(w)
+        if self.dtype == "int32" and weights is not None and channel_axis is not None:
+            others = tuple(axis for axis in range(w.ndim) if axis != channel_axis)
+            self.reach = _largest(x.spec) * np.abs(weights.astype("int16") - w.spec.zero_point).sum(
+                others, "int64"
+            )
 
     def check_bias(self, name: str, bias: Tensor) -> None:
         check_type(name, bias, ("int32",) if self.dtype == "int32" else tuple({self.x.dtype: 0, "float32": 0}))
         if self.dtype == "int32" and bias.spec.zero_point:
             raise Error(f"{name} has zero point {bias.spec.zero_point}, but an int32 bias must have 0")
-        if self.dtype == "int32" and bias.data is not None and bias.size:
-            magnitude = int(np.abs(bias.data.astype("int64")).max())
-            if magnitude + self.largest >= 2**31:
-                raise Error(f"{name} reaches {magnitude}, which with the products could overflow int32")
+        values = _values(bias) if self.dtype == "int32" and bias.size else None
+        if values is None:
+            self.reach = None
+            return
+        magnitudes = np.abs(values.astype("int64")).max(tuple(range(bias.ndim - 1)))
+        if magnitudes.max() + self.largest >= 2**31:
+            raise Error(f"{name} reaches {magnitudes.max()}, which with the products could overflow int32")
+        if self.reach is not None:
+            self.reach = self.reach + (magnitudes if magnitudes.shape == self.reach.shape else magnitudes.max())
 
     def channel_bias(self, bias: Tensor | None, channels: int) -> Tensor | None:
         """Return a bias of one value a channel, in the accumulator's type."""
@@ -82,6 +93,7 @@ class Accumulation:
                     f"activation={activation!r} on 8-bit operands needs out_scale; without it sums are int32"
                 )
             if self._type(out_dtype, "int32", ("int32", *FLOATS)) == "int32":
+                sums.reach = self.reach
                 return sums
             spec = Spec(sums.shape, out_dtype)
         else:
@@ -101,7 +113,11 @@ class Accumulation:
                 spec, lambda *at: activate(sums(*at).astype("float32") * scale(at[-1]), activation)
             )
         requantize = Requantizer(
-            *quantize_multiplier(multipliers), spec.zero_point, spec.dtype, stored_bounds(bounds, spec)
+            *quantize_multiplier(multipliers),
+            spec.zero_point,
+            spec.dtype,
+            stored_bounds(bounds, spec),
+            self.reach,
         )
         return compute(spec, lambda *indices: requantize(sums(*indices), indices[-1]))
 
@@ -110,6 +126,14 @@ class Accumulation:
         dtype = default if out_dtype is None else dtype_name(out_dtype)
         one_of("out_dtype", dtype, accepted)
         return dtype
+
+
+def _values(x: Tensor) -> Array | None:
+    """Return a constant's elements, if they are at hand."""
+    source = x
+    while source.viewed is not None:
+        source = source.viewed
+    return None if source.data is None else source.data.reshape(x.shape)
 
 
 def _largest(spec: Spec) -> int:

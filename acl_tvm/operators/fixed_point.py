@@ -43,12 +43,27 @@ def per_channel(values: Array) -> Callable[[Expr], Expr]:
 class Requantizer:
     """REQ(x, q, shift) + zero_point, saturated to a type and clamped; q and shift are one, or one a channel."""
 
-    def __init__(self, q: Array, shift: Array, zero_point: int, dtype: str, bounds: tuple[int, int]) -> None:
+    def __init__(
+        self,
+        q: Array,
+        shift: Array,
+        zero_point: int,
+        dtype: str,
+        bounds: tuple[int, int],
+        reach: Array | None = None,
+    ) -> None:
+        """`reach` bounds the magnitude of x in each channel, where that is known."""
         self.zero_point, self.dtype, self.bounds = zero_point, dtype, bounds
-        # An 8-bit result can take most of the shift while it narrows, and round in 16 bits, twice as fast. What
+        # A result that is sure to fit 16 bits narrows without saturating, in half the instructions.
+        self.fits = (
+            reach is not None and dtype in BYTES and bool((reach * (q / 2.0 ** (31 + shift)) < 32000).all())
+        )
+        # Otherwise an 8-bit result can take most of the shift while it narrows, and round in 16 bits. What
         # saturates there is out of range anyway.
         right, early = np.maximum(shift, 0), min(int(shift.min(initial=31)) - 1, 16)
-        self.early = early if dtype in BYTES and early > 0 and right.max(initial=0) - early <= 7 else 0
+        self.early = (
+            early if dtype in BYTES and not self.fits and early > 0 and right.max(initial=0) - early <= 7 else 0
+        )
         self.q, self.right = (
             per_channel(q),
             per_channel((self.early - right).astype("int16" if self.early else "int32")),
@@ -66,7 +81,8 @@ class Requantizer:
             x = let(x, lambda x: x + ((x if self.all_shifted else x & right) >> 31))
         if self.early:
             x = saturate(x >> self.early, "int16")
-        return clamp_to(offset_and_narrow(rounding_shift(x, right), self.zero_point, self.dtype), *self.bounds)
+        x = rounding_shift(x, right).astype("int16") if self.fits else rounding_shift(x, right)
+        return clamp_to(offset_and_narrow(x, self.zero_point, self.dtype), *self.bounds)
 
 
 def clamp_to(x: Expr, low: int, high: int) -> Expr:

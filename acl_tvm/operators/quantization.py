@@ -124,7 +124,11 @@ def output_stage(
     )
     if kind == "fixed_point":
         scale = Requantizer(
-            *(quantize_multiplier(factors) if real else (factors, shifts)), offset, dtype, (low, high)
+            *(quantize_multiplier(factors) if real else (factors, shifts)),
+            offset,
+            dtype,
+            (low, high),
+            x.reach if bias is None else None,
         )
     factor, right = per_channel(factors), per_channel(shifts)
 

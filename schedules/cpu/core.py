@@ -22,6 +22,7 @@ from acl_tvm.schedules.registry import Job
 from acl_tvm.schedules.statements import as_index
 from acl_tvm.spec import Spec
 
+PLAIN_EPILOGUE = 6  # instructions; a longer one brings constants of its own
 UNROLLED_MULTIPLIES = 256  # a shorter K has no loop
 
 
@@ -173,12 +174,8 @@ class Core:
 
     def tile(self, block: Block, rows: Rows, panel: Expr, n: Expr, columns: int) -> None:
         nest, plan, problem, z = self.nest, self.plan, self.plan.problem, block.task.z
-        tile, slot, bias, row_terms = (
-            Tile(nest, plan.unit, rows.count, columns),
-            panel * plan.block_tiles + rows.slot,
-            self.bias,
-            self.row_terms,
-        )
+        slot, bias, row_terms = panel * plan.block_tiles + rows.slot, self.bias, self.row_terms
+        tile = Tile(nest, plan.unit, rows.count, columns, vacate=problem.epilogue > PLAIN_EPILOGUE)
         for first in nest.branch(as_index(block.number) < 1):
             if not first:
                 tile.restore(self.sums, slot)

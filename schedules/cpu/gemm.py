@@ -7,8 +7,10 @@ from typing import Any
 from weakref import WeakKeyDictionary
 
 import numpy as np
+import tvm_ffi
+from tvm import ir
 
-from acl_tvm.graph.tensor import Tensor
+from acl_tvm.graph.tensor import Tensor, loaded
 from acl_tvm.schedules.cpu.core import Core
 from acl_tvm.schedules.cpu.nest import CpuNest, threads_for
 from acl_tvm.schedules.cpu.plan import Plan, Problem
@@ -60,8 +62,7 @@ class Gemm(Schedule):
             rhs_bytes=np.dtype(rhs.dtype).itemsize,
             rhs_constant=rhs.constant,
             output_bytes=np.dtype(job.root.dtype).itemsize,
-            epilogue=sum(5 if member.spec.quantized else 1 for member in job.group.members if not member.free)
-            - 1,
+            epilogue=sum(_instructions(member) for member in job.group.members if member is not job.anchor),
         )
 
     def plan(self, job: Job, knobs: Knobs) -> Plan:
@@ -192,3 +193,12 @@ class Gemv(Gemm):
 
     def cost(self, job: Job, knobs: Knobs) -> float:
         return super().cost(job, knobs) * (0.99 if job.pattern.lhs.shape[1] == 1 else 1.01)
+
+
+def _instructions(stage: Tensor) -> int:
+    """Count a fused stage's arithmetic roughly: 1 for a sum or a clamp, more for each primitive."""
+    steps: set[int] = set()
+    tvm_ffi.structural_walk(
+        stage.body, (ir.Call, lambda call: None if loaded(call) else steps.add(call.__chandle__()))
+    )
+    return 0 if stage.free else min(1 + len(steps), 20) + 2 * (stage.spec.nbytes == stage.size)

@@ -105,9 +105,10 @@ class CpuNest(Nest):
     def barrier(self, vacated: int = 0) -> None:
         """Keep loads on their side of this point. LLVM would hoist and share them until registers spill.
 
-        Nothing stays in the first `vacated` registers of SVE.
+        Nothing stays in the first `vacated` vector registers.
         """
-        clobbers = "".join(f"~{{z{number}}}," for number in range(vacated))
+        bank = "v" if self.cpu.arch == "aarch64" else "xmm"
+        clobbers = "".join(f"~{{{bank}{number}}}," for number in range(vacated))
         self.imports[BARRIER.format(count=vacated, clobbers=clobbers)] = None
         self.add(tirx.Evaluate(tirx.call_extern("int32", f"barrier{vacated}")))
 

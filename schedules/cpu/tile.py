@@ -16,8 +16,10 @@ from acl_tvm.schedules.evaluation import Lanes
 
 
 class Tile:
-    def __init__(self, nest: CpuNest, unit: Unit, rows: int, columns: int) -> None:
+    def __init__(self, nest: CpuNest, unit: Unit, rows: int, columns: int, vacate: bool) -> None:
         self.nest, self.unit, self.rows, self.columns = nest, unit, rows, columns
+        if vacate:  # or constants that LLVM has hoisted from other loops may push the sums out of registers
+            nest.barrier(vacated=nest.cpu.registers)
         zero = nest.fill(0, unit.sums, unit.lanes)
         self.width = -(-columns // unit.lanes) * unit.rows  # registers across
         self.sums = [[nest.register(zero) for _ in range(self.width)] for _ in range(0, rows, unit.rows)]

@@ -57,12 +57,18 @@ class Layout:
 
     def cycles(self) -> float:
         plan, cpu, tiles = self.plan, self.job.target.cpu, self.plan.problem.length
-        each = self.cells * (6 / cpu.vector_pipes + 1) / self.down.stride**0.5 * tiles * self.groups
+        each = (
+            self.cells
+            * (6 / cpu.vector_pipes + 1)
+            * (1 if all(self.down.phases) else 0.7)
+            * tiles
+            * self.groups
+        )
         inputs, outputs = (
             ceil_div(self.channels, plan.unit.lanes) * plan.column_blocks,
             ceil_div(self.outputs, plan.unit.lanes),
         )
-        loops = 24 * (self.down.cells + self.across.cells) * tiles * self.groups * plan.column_blocks
+        loops = 40 * (self.down.cells + self.across.cells) * tiles * self.groups * plan.column_blocks
         work = self.cells * plan.arithmetic() + each * (inputs + outputs) + loops
         weights = self.cells * self.channels * self.outputs * 4
         if not self.job.pattern.rhs.constant:
@@ -237,7 +243,7 @@ class Kernel(Layout):
 
     def _multiply(self, z: Expr, cell: Expr, row: Expr, rows: int, panel: Expr, n: Expr, columns: int) -> None:
         nest, plan = self.nest, self.plan
-        tile = Tile(nest, plan.unit, rows, columns)
+        tile = Tile(nest, plan.unit, rows, columns, vacate=True)
         lhs = operands.lhs_in_rows(
             nest,
             plan.unit,

@@ -151,3 +151,15 @@ def test_rounding_on_a_core_with_no_instruction_for_it():
     floor, ceil, nearest = run(lambda x: (acl.floor(x), acl.ceil(x), acl.quantize(x, 1)), x, target="x86-64")
     np.testing.assert_array_equal([floor, ceil], [np.floor(x), np.ceil(x)])
     assert_close(nearest, np.clip(np.rint(x), -128, 127))
+
+
+@pytest.mark.parametrize("multiplier", [0.49, 0.51, 3.0])
+def test_sums_at_their_extremes_saturate(multiplier):
+    a, b = (
+        Quantized(np.int8([[127, 127], [-128, -128]]), 1, -128),
+        Quantized(np.int8([[127, -128], [127, -128]]), 1),
+    )
+    result = run(lambda a: acl.gemm(a, b, np.int32([0, 5]), out_scale=1 / multiplier), a, target="rpi5")
+    assert_close(
+        result, requantized(exact(a) @ exact(b) + [0, 5], 1 / np.float32(1 / multiplier), 0, -128, 127)
+    )
