@@ -89,7 +89,7 @@ class Plan:
         unit, (groups, across) = self.unit, self._registers(self.rows, self.columns)
         if self.problem.cpu.arch != "aarch64":
             return groups * across + (min(across, groups) + 1 if groups > 1 else 2) + (unit.slots > 1)
-        held = ceil_div(self.rows, unit.steps) if self.lhs == "transposed" else groups * unit.rows
+        held = 2 * ceil_div(self.rows, unit.steps) if self.lhs == "transposed" else groups * unit.rows
         if "sve" in unit.needs:  # the first 8 registers are kept for the operands
             return max(groups * across + 8, held + 26 + 2 * (self.rhs == "in_place"))
         return groups * across + held + (unit.depth + 1 if self.rhs == "in_place" and unit.depth > 1 else 2)
@@ -270,6 +270,9 @@ class Plan:
             moved += rows * panels * 64 * (not stays) + rows * problem.columns * 8 * (self.depth_blocks - 1) * (
                 sums + lhs_block + rhs_block / self.depth_blocks > size
             )
+            moved += (
+                2 * self.staged_bytes * self.row_blocks * self.column_blocks * (self.staged_bytes > size / 2)
+            )
             cycles += moved * price
         if self.lhs == "in_place" and problem.lhs_stride % WAY_BYTES == 0 and min(self.rows, rows) > 3:
             cycles += lhs * panels * FROM_L2
@@ -279,7 +282,12 @@ class Plan:
             rows * (depth * problem.lhs_bytes / problem.lhs_reuse + problem.columns * problem.output_bytes)
             + rhs
         )
-        return cycles + 100 * max(0, scratch - max(operands, cpu.l1_bytes)) + block_rows * 0.01
+        return (
+            cycles
+            + 100 * max(0, scratch - max(operands, cpu.l1_bytes))
+            + block_rows * 0.01
+            + self.staged_bytes * 0.1
+        )
 
 
 def _pieces(extent: int, size: int) -> list[tuple[int, int]]:
