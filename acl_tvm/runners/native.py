@@ -18,6 +18,7 @@ from acl_tvm.runners.linking import linked, open_library
 from acl_tvm.runners.sampling import SamplingRunner
 from acl_tvm.spec import Array
 
+BRIEF_BYTES = 8192  # a program over so little memory keeps the GIL
 _PYARRAY_EMPTY = 184  # its place in the table is part of NumPy's ABI
 
 
@@ -64,6 +65,7 @@ class _Binding(ctypes.Structure):
         ("models", ctypes.py_object),
         ("threads", ctypes.c_long),
         ("header_bytes", ctypes.c_long),
+        ("brief", ctypes.c_long),
         ("empty", ctypes.c_void_p),
         ("idle", ctypes.c_void_p * 8),
     )
@@ -83,6 +85,7 @@ class _Loaded:
             tuple(np.broadcast_to(np.empty((), spec.dtype), spec.shape) for spec in specs),
             lowered.threads,
             object.__basicsize__,
+            lowered.arena_bytes + sum(x.nbytes for x in (*specs, *self.constants)) <= BRIEF_BYTES,
             _numpy_api()[_PYARRAY_EMPTY],
         )
         # Not at exit, when a daemon thread may still be inside a kernel.
