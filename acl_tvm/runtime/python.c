@@ -39,6 +39,7 @@ typedef struct {
   void *const *constants;
   object *models;  // a tuple with an array of the right shape and type for each input and output
   long threads, header_bytes;
+  long brief;  // letting other Python threads run would cost a large share of a call
   object *(*empty)(int rank, const long *shape, const void *dtype, int fortran);  // NumPy's PyArray_Empty
   _Atomic(acl_context *) idle[IDLE_CONTEXTS];
 } binding;
@@ -122,6 +123,7 @@ static int overlaps(const acl_program *program, void *const *io) {
 }
 
 static int run_unlocked(binding *self, void *const *io) {
+  if (self->brief) return acl_call(self, io, 0, NULL);
   void *thread = PyEval_SaveThread();
   int status = acl_call(self, io, 0, NULL);
   PyEval_RestoreThread(thread);
