@@ -7,6 +7,8 @@ from pathlib import Path
 from acl_tvm import glibc, toolchain
 from acl_tvm.errors import Error
 
+STRIP = "--strip-debug"  # TVM's debugging records are five times the size of its code
+
 
 def build(arch: str, folder: Path, name: str, library: Path, *kernels: Path) -> None:
     """Write libNAME.a and libNAME.so into `folder`."""
@@ -14,17 +16,14 @@ def build(arch: str, folder: Path, name: str, library: Path, *kernels: Path) -> 
     unit = source / "library.o"
     flags = (*toolchain.C_FLAGS, *toolchain.BASELINE[arch], "-O2")
     toolchain.run(*(compiler or toolchain.clang(arch)), *flags, "-c", library.name, cwd=source)
-    merged, shared = source / f"lib{name}.o", folder / f"lib{name}.so"
-    # TVM's debugging records are five times the size of its code.
-    toolchain.run(toolchain.zig(), "ld.lld", "-r", "--strip-debug", unit, *kernels, "-o", merged)
-    toolchain.run(toolchain.zig(), "ar", "rcsD", folder / f"lib{name}.a", merged)
+    objects, shared = [unit, *kernels], folder / f"lib{name}.so"
+    toolchain.run(toolchain.zig(), "ar", "rcsD", folder / f"lib{name}.a", *objects)
     if compiler:
-        options = ("-shared", "-pthread", f"-Wl,-soname,{shared.name},--gc-sections,--as-needed")
-        toolchain.run(*compiler, *options, merged, "-ldl", "-o", shared)
+        options = ("-shared", "-pthread", f"-Wl,-soname,{shared.name},--gc-sections,--as-needed,{STRIP}")
+        toolchain.run(*compiler, *options, *objects, "-ldl", "-o", shared)
     else:
-        toolchain.link_files([merged], shared, f"-soname={shared.name}", *glibc.library_flags(arch))
+        toolchain.link_files(objects, shared, f"-soname={shared.name}", STRIP, *glibc.library_flags(arch))
     unit.unlink()
-    merged.unlink()
 
 
 def _users_compiler(arch: str) -> list[str] | None:

@@ -168,3 +168,9 @@ def test_importing_does_not_load_tvm():
         subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout
         == "False\n"
     )
+
+
+def test_an_exported_library_carries_no_debugging_records(tmp_path):
+    library = (acl.build(acl.gemm, SPEC, B).export(tmp_path / "out") / "libmodel.so").read_bytes()
+    assert b".text" in library
+    assert b".debug_" not in library
