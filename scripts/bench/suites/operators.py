@@ -25,7 +25,7 @@ def run(options: Options) -> Iterator[Row]:
                     if options.wants(group := f"operators, {size}", case.name):
                         yield _timed(group, case, peer)
         yield from _bandwidth(options)
-    yield from model.compare("operators against ACL", GOAL, _sample(), options, FLOOR)
+    yield from model.compare("other operators", GOAL, _sample(), options, FLOOR)
 
 
 def _first(result: Any) -> Any:
