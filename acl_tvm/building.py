@@ -1,5 +1,6 @@
 """Build a function of operators for a target."""
 
+import numbers
 import os
 from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias
@@ -116,7 +117,7 @@ def prepare(
 ) -> tuple[Graph, Settings]:
     """Check the arguments of a build, and trace its function."""
     machine = targets.load(target)
-    if threads is not None and not (type(threads) is int and 1 <= threads <= MAX_THREADS):
+    if threads is not None and not (isinstance(threads, numbers.Integral) and 1 <= threads <= MAX_THREADS):
         raise Error(
             f"threads={threads!r} must be a whole number from 1 to {MAX_THREADS}, or None for all big cores"
         )
@@ -129,7 +130,7 @@ def prepare(
         return (None if request else records.tuned_choice(job, device)) or choose(job, request)
 
     graph = trace(fn, args or getattr(fn, "specs", ()), options)
-    settings = Settings(machine, threads or machine.cores, bool(fast_math), chooser, progress)
+    settings = Settings(machine, int(threads or machine.cores), bool(fast_math), chooser, progress)
     if requests and all(tensor.size for tensor in (*graph.inputs, *graph.outputs)):
         usable = dict.fromkeys(each.name for job in jobs(graph, settings) for each in schedules_for(job))
         for name in requests.keys() - usable:

@@ -133,7 +133,7 @@ def matmul(
     """np.matmul(a, b), batches and vectors included. An adjoint operand has its last two axes swapped."""
     if not a.ndim or not b.ndim:
         raise Error(f"a {a.shape} and b {b.shape} need at least one axis each")
-    adj_lhs, adj_rhs = adj_lhs and a.ndim > 1, adj_rhs and b.ndim > 1
+    adj_lhs, adj_rhs = bool(adj_lhs) and a.ndim > 1, bool(adj_rhs) and b.ndim > 1
     kind = Accumulation({"a": a, "b": b}, b.ndim - 1 - adj_rhs if b.ndim > 1 else None, a.shape[-1 - adj_lhs])
     lhs, rhs = view(a, (1, *a.shape)) if a.ndim == 1 else a, view(b, (*b.shape, 1)) if b.ndim == 1 else b
     result = kind.result(
