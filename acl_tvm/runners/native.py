@@ -79,13 +79,14 @@ class _Loaded:
         library = open_library(linked(lowered, _link_kernels))
         self.constants = [constant.data for constant in lowered.constants]
         specs = (*lowered.inputs, *lowered.outputs)
+        sizes = [spec.nbytes for spec in specs] + [data.nbytes for data in self.constants]
         self.binding = _Binding(
             ctypes.c_void_p.in_dll(library, "acl_linked"),
             pointers(self.constants),
             tuple(np.broadcast_to(np.empty((), spec.dtype), spec.shape) for spec in specs),
             lowered.threads,
             object.__basicsize__,
-            lowered.arena_bytes + sum(x.nbytes for x in (*specs, *self.constants)) <= BRIEF_BYTES,
+            lowered.arena_bytes + sum(sizes) <= BRIEF_BYTES,
             _numpy_api()[_PYARRAY_EMPTY],
         )
         # Not at exit, when a daemon thread may still be inside a kernel.
