@@ -189,3 +189,12 @@ def test_tuning_through_a_tracker(clock, file):
         search(NEGATE, "host", 9, device, threads=1)
     assert len(lines(file)) == 6 and sum(line["seconds"] > 0 for line in lines(file)) == 3
     assert f"toy:lanes=4 (tuned on {device}" in acl.build(acl.negative, X, threads=1).explain()
+
+
+def test_tuning_over_ssh(clock, file, tmp_path_factory, monkeypatch):
+    with servers.sshd(tmp_path_factory.mktemp("sshd")) as server:
+        monkeypatch.setenv("ACL_TVM_SSH", server.ssh)
+        device = server.address(server.port)
+        search(NEGATE, "host", 9, device, threads=1)
+    assert sum(line["seconds"] > 0 for line in lines(file)) == 3
+    assert f"toy:lanes=4 (tuned on {device}" in acl.build(acl.negative, X, threads=1).explain()
