@@ -26,6 +26,12 @@ BLOCKS = {  # 0 takes the whole axis. Each is evened out over its axis.
 FINALISTS = 3  # tiles for which blocks are searched
 
 
+def block_settings(job: Job, blocks: Mapping[str, Sequence[int]]) -> list[Knobs]:
+    """Return every combination of the blocks' sizes, on one thread and on all that the job may use."""
+    values = {**blocks, "threads": sorted({1, job.threads})}
+    return [dict(zip(values, each, strict=True)) for each in itertools.product(*values.values())]
+
+
 class Gemm(Schedule):
     """Knobs: the instruction, a tile of `rows` by `columns`, the cache blocks and the threads."""
 
@@ -75,7 +81,7 @@ class Gemm(Schedule):
         return Plan(problem, unit, **settings)
 
     def space(self, job: Job) -> Iterator[Knobs]:
-        blocks = self._blocks(job)
+        blocks = block_settings(job, BLOCKS)
         return ({**tile, **block} for tile in self._tiles(job) for block in blocks)
 
     def shortlist(self, job: Job, fixed: Knobs) -> Iterator[Knobs]:
@@ -84,7 +90,7 @@ class Gemm(Schedule):
             raise Declined(f"for {fixed['instruction']} {missing}")
         blocking = {knob: value for knob, value in fixed.items() if knob in (*BLOCKS, "threads")}
         tiles = matching(self._tiles(job), {knob: fixed[knob] for knob in fixed if knob not in blocking})
-        blocks = matching(self._blocks(job), blocking)
+        blocks = matching(block_settings(job, BLOCKS), blocking)
         for form in self.lhs_forms:
             ranked = sorted(
                 (self._arithmetic(job, tile), number)
@@ -152,10 +158,6 @@ class Gemm(Schedule):
                 knobs |= {"lhs": form} if len(self.lhs_forms) > 1 else {}
                 if self.plan(job, knobs).registers <= cpu.registers:
                     yield knobs
-
-    def _blocks(self, job: Job) -> list[Knobs]:
-        values = {**BLOCKS, "threads": sorted({1, job.threads})}
-        return [dict(zip(values, each, strict=True)) for each in itertools.product(*values.values())]
 
 
 @register

@@ -12,6 +12,7 @@ from acl_tvm.graph.primitives import Expr
 from acl_tvm.graph.tensor import inside, unravel
 from acl_tvm.schedules import winograd
 from acl_tvm.schedules.cpu import operands
+from acl_tvm.schedules.cpu.gemm import block_settings
 from acl_tvm.schedules.cpu.nest import THREAD_CYCLES, CpuNest
 from acl_tvm.schedules.cpu.packing import panels, prefetch_next
 from acl_tvm.schedules.cpu.plan import FROM_L2, FROM_MEMORY, Plan, Problem, ceil_div
@@ -98,14 +99,14 @@ class Winograd(Schedule):
     tolerance, stride = winograd.TOLERANCE, 1
 
     def space(self, job: Job) -> Iterator[Knobs]:
-        return ({**tile, **block} for tile in self._tiles(job) for block in self._blocks(job))
+        return ({**tile, **block} for tile in self._tiles(job) for block in block_settings(job, BLOCKS))
 
     def shortlist(self, job: Job, fixed: Knobs) -> Iterator[Knobs]:
         blocking = {knob: value for knob, value in fixed.items() if knob in (*BLOCKS, "threads")}
         tiles = matching(self._tiles(job), {knob: fixed[knob] for knob in fixed if knob not in blocking})
         for _, alike in itertools.groupby(tiles, lambda knobs: knobs["tile"]):
             for tile in sorted(alike, key=lambda knobs: Layout(job, knobs).plan.arithmetic())[:2]:
-                yield from ({**tile, **block} for block in matching(self._blocks(job), blocking))
+                yield from ({**tile, **block} for block in matching(block_settings(job, BLOCKS), blocking))
 
     def cost(self, job: Job, knobs: Knobs) -> float:
         return Layout(job, knobs).cycles()
@@ -134,10 +135,6 @@ class Winograd(Schedule):
             if winograd.transforms(job.pattern, tile)
         ]
         return [tile for tile in tiles if Layout(job, tile).plan.registers <= job.target.cpu.registers]
-
-    def _blocks(self, job: Job) -> list[Knobs]:
-        values = {**BLOCKS, "threads": sorted({1, job.threads})}
-        return [dict(zip(values, each, strict=True)) for each in itertools.product(*values.values())]
 
 
 @register
