@@ -2,6 +2,7 @@
 
 import math
 
+import numpy as np
 from tvm import tirx
 
 from acl_tvm.errors import Error
@@ -14,7 +15,7 @@ from acl_tvm.operators.checks import broadcast_shape, check_type, number, whole
 from acl_tvm.operators.gathering import gather_elements, located
 from acl_tvm.operators.reductions import fold, ordered
 from acl_tvm.operators.windows import permuted
-from acl_tvm.spec import DTYPES, FLOATS, INTEGERS, Spec
+from acl_tvm.spec import FLOATS, INTEGERS, Spec
 
 INFINITY_BITS = 0x7F800000
 WIDEST_VECTOR = 16
@@ -30,10 +31,14 @@ def _float_key(x: Expr) -> Expr:
     return let(tirx.reinterpret("int32", x), signed)
 
 
-def _key(x: Tensor, *at: Expr) -> Expr:
+def _key(x: Tensor, dtype: str, *at: Expr) -> Expr:
+    """Return a signed integer that is ordered as the elements are."""
     if x.dtype in FLOATS:
         return _float_key(x.real(*at))
-    return tirx.reinterpret("int32", x(*at)) ^ NO_KEY if x.dtype == "uint32" else x(*at).astype("int32")
+    if x.dtype == f"u{dtype}":
+        top = const(1, x.dtype) << const(np.iinfo(dtype).bits - 1, x.dtype)
+        return tirx.reinterpret(dtype, x(*at) ^ top)
+    return x(*at).astype(dtype)
 
 
 @operator
@@ -42,12 +47,13 @@ def top_k(x: Tensor, k: int, *, axis: int = -1, largest: bool = True) -> tuple[T
 
     Of equal values, the first comes first. NaN is larger than any number. With k as long as the axis, it sorts.
     """
-    check_type("x", x, [dtype for dtype in DTYPES if not dtype.endswith("64")])
-    axis = axis_of(axis, x.ndim)
+    axis, dtype = axis_of(axis, x.ndim), "int64" if x.dtype.endswith("64") else "int32"
     k, others = whole("k", k, 0, x.shape[axis]), [other for other in range(x.ndim) if other != axis]
     outer = tuple(x.shape[other] for other in others)
     rows = view(permuted(x, [*others, axis]), (math.prod(outer), x.shape[axis]))
-    keys = compute(Spec(rows.shape, "int32"), lambda *at: _key(rows, *at) if largest else ~_key(rows, *at))
+    keys = compute(
+        Spec(rows.shape, dtype), lambda *at: _key(rows, dtype, *at) if largest else ~_key(rows, dtype, *at)
+    )
     best = view(serial(Spec((rows.shape[0], k), "int32"), Selection(keys)), (*outer, k))
     indices = permuted(best, [*range(axis), x.ndim - 1, *range(axis, x.ndim - 1)])
     return gather_elements(x, indices, axis), indices

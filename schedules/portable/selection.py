@@ -1,8 +1,9 @@
 """Top-k and non-maximum suppression, with a binary heap for each row."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
+import numpy as np
 from tvm import tirx
 
 from acl_tvm.graph.enclosing import NO_KEY, Suppression
@@ -33,8 +34,11 @@ class Heap:
         number = self.nest.lower(self.nest.simplify(number))
         return self.nest.bind(key.astype("int64") * const(2**32, "int64") + number.astype("int64"))
 
-    def top_key(self) -> Expr:
-        return self.nest.bind((self[0] >> const(32, "int64")).astype("int32"))
+    def key(self, entry: Expr) -> Expr:
+        return self.nest.bind((entry >> const(32, "int64")).astype("int32"))
+
+    def exceeds(self, entry: Expr, other: Expr) -> Expr:
+        return entry > other
 
     def sink(self, start: Expr, entry: Expr, size: Expr) -> None:
         """Put an entry at `start`, then move it down until it is no less than those below it."""
@@ -45,10 +49,11 @@ class Heap:
             for _ in nest.when(2 * here + 1 < size):
                 left, right = nest.bind(2 * here + 1), nest.bind(tirx.min(2 * here + 2, size - 1))
                 first, second = self[left], self[right]
-                larger = nest.bind(tirx.max(first, second))
-                for _ in nest.when(larger > entry):
+                rightwards = nest.bind(self.exceeds(second, first))
+                larger = nest.bind(tirx.Select(rightwards, second, first))
+                for _ in nest.when(self.exceeds(larger, entry)):
                     self[here] = larger
-                    place.set(left + (second > first).astype("int32"))
+                    place.set(left + rightwards.astype("int32"))
                     again()
         self[place.get()] = entry
 
@@ -65,12 +70,30 @@ class Heap:
         return number
 
 
+class WideHeap(Heap):
+    """For 64-bit keys, which leave no room in an entry: it is the number alone, and its key is looked up."""
+
+    def __init__(self, nest: Nest, memory: Tensor, row: Expr, key_at: Callable[[Expr], Expr]) -> None:
+        super().__init__(nest, memory, row)
+        self.key_at = key_at
+
+    def entry(self, key: Expr, number: Expr) -> Expr:
+        return super().entry(as_index(0), number)
+
+    def key(self, entry: Expr) -> Expr:
+        return self.nest.bind(self.key_at(self.nest.bind(entry.astype("int32"))))
+
+    def exceeds(self, entry: Expr, other: Expr) -> Expr:
+        ours, theirs = self.key(entry), self.key(other)
+        return tirx.Select(tirx.EQ(ours, theirs), entry > other, ours > theirs)
+
+
 def _above(nest: Nest, keys: Tensor, row: Expr, first: int, floor: Register) -> Iterator[tuple[Expr, Expr]]:
     """Loop over a row's keys from `first` on that exceed a floor, which may rise. Yields (index, key)."""
     length, lanes = keys.shape[1], nest.lanes(GLANCE)
     for block in nest.loop(-(-(length - first) // GLANCE)):
         start = nest.let(first + block * GLANCE)
-        peak = const(2**31 - 1, "int32")
+        peak = const(np.iinfo(keys.dtype).max, keys.dtype)
         if length >= GLANCE:  # the last block looks back, to stay whole
             behind = nest.let(tirx.min(start, length - GLANCE))
             peak = nest.bind(greatest(nest, nest.read(keys, (row, behind + lanes.index), lanes)))
@@ -95,14 +118,18 @@ class TopK(Portable):
         memory = variable(nest, Spec((rows, k), "int64"))
         nest.notes.append("rows run side by side; within a row the heap is serial")
         for row in self.tasks(job, knobs, nest, rows):
-            heap = Heap(nest, memory, row)
+
+            def flipped(index: Expr, row: Expr = row) -> Expr:
+                return ~nest.read(keys, (row, index))
+
+            heap = WideHeap(nest, memory, row, flipped) if keys.dtype == "int64" else Heap(nest, memory, row)
             for index in nest.loop(k):
-                heap[index] = heap.entry(~nest.read(keys, (row, index)), index)
+                heap[index] = heap.entry(flipped(index), index)
             heap.arrange(k)
-            floor = nest.register(~heap.top_key())
+            floor = nest.register(~heap.key(heap[0]))
             for index, key in _above(nest, keys, row, k, floor):
                 heap.sink(0, heap.entry(~key, index), k)
-                floor.set(~heap.top_key())
+                floor.set(~heap.key(heap[0]))
             for step in nest.loop(k):
                 rank = nest.let(k - 1 - step)
                 nest.finish(job.anchor, (row, rank), heap.pop(rank))

@@ -16,7 +16,7 @@ from bench.one_node import runtime
 
 
 def ranked(x, k, axis=-1, largest=True):
-    keys = np.nan_to_num(real(x), nan=np.inf, posinf=1e300)
+    keys = x.astype(object) if x.dtype.itemsize == 8 else np.nan_to_num(real(x), nan=np.inf, posinf=1e300)
     order = np.argsort(-keys if largest else keys, axis, stable=True).take(range(k), axis)
     values = np.take_along_axis(real(x) if isinstance(x, acl.Quantized) else x, order, axis)
     return each_result(acl.top_k, x, k=k, axis=axis, largest=largest, gives=[values, order.astype("int32")])
@@ -33,6 +33,8 @@ def test_top_k(target, wide):
         *ranked(odd, 9),
         *ranked(quantized((40, 3)), 17, axis=0, largest=False),
         ranked(random(50, "uint32"), 3)[1],
+        *ranked(np.tile(random((2, 35), "int64"), 2), 9, largest=False),
+        *ranked(np.uint64([2**63, 5, 2**64 - 1, 0, 2**63 + 1, 5, 2**32 + 5]), 7),
         case(acl.in_top_k, x, targets, k=100, gives=(above < 100) & [True, False, True, True, False, True]),
     ]
     check(share(cases, target, wide, 2), target)
