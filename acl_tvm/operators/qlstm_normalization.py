@@ -1,15 +1,17 @@
 """The integer layer normalisation inside QLSTM, with the same bits as ACL's."""
 
+import numpy as np
 from tvm import tirx
 
 from acl_tvm.errors import Error
 from acl_tvm.graph.primitives import (
     Expr,
+    clamp,
     const,
     high_multiply,
     let,
-    rounding_shift,
     saturate,
+    saturating_add,
     saturating_shift,
 )
 from acl_tvm.graph.tensor import Tensor, broadcast_index, compute
@@ -18,7 +20,7 @@ from acl_tvm.operators.checks import check_type
 from acl_tvm.operators.fixed_point import Requantizer, quantize_multiplier
 from acl_tvm.operators.reductions import fold
 from acl_tvm.operators.results import step_of
-from acl_tvm.spec import Spec
+from acl_tvm.spec import Array, Spec
 
 LONGEST_ROW = 2**16 - 1  # so that a row's sum fits int32
 NEWTON_STEPS = 5
@@ -48,6 +50,27 @@ def _inverse_root(variance: Expr) -> Expr:
     return let(
         ((scaled >> 1) + 1) >> 1, lambda half: newton(half, const(2**28, "int32"), NEWTON_STEPS)
     ) << tirx.max(-s, 0)
+
+
+def _shifted(x: Expr, amount: Expr) -> Expr:
+    """x / 2**amount, halves away from zero, for an x that has room to be rounded up."""
+    half = (const(1, "int32") << amount) >> 1
+    return let(x, lambda x: (x + tirx.Select(x < 0, tirx.max(half - 1, 0), half)) >> amount)
+
+
+def _weighted(unit: Expr, weight: Expr, bias: Expr, q: Array, shift: int) -> Expr:
+    """Requantize (unit * weight + bias) / 1024 to int16. `unit` has 27 bits, so it goes in two parts."""
+    weight = weight.astype("int32")
+    large = (unit >> 10) * weight
+    small = (((unit & 1023) * weight + (bias & 1023) + 512) >> 10) + (bias >> 10)  # below 2**22
+    if not -7 <= shift <= 14:
+        return Requantizer(q, np.array(shift, "int32"), 0, "int16", (-(2**15), 2**15 - 1))(
+            saturating_add(large, small), 0
+        )
+    left = max(-shift, 0)
+    room = (2**31 - 1 >> left) - 2**22  # a clamp costs less than saturating, and loses only what int16 would
+    scaled = high_multiply((clamp(large, -room, room) + small) << left, int(q))
+    return saturate(_shifted(scaled, const(shift + left, "int32")), "int16")
 
 
 @operator
@@ -84,17 +107,15 @@ def qlstm_layer_normalization(x: Tensor, weight: Tensor, bias: Tensor) -> Tensor
         total.spec,
         lambda *at: tirx.Select(variance(*at) > 1, _inverse_root(tirx.max(variance(*at), 2)), 2**31 - 1),
     )
-    right = compute(total.spec, lambda *at: -tirx.max(_exponent(variance(*at)), 0))
+    right = compute(total.spec, lambda *at: tirx.max(_exponent(variance(*at)), 0))
     q, shift = quantize_multiplier(step_of(weight.spec))
     if shift < -19:
         raise Error(f"weight's scale, {weight.spec.scale}, must be below 2**19")
-    rescale = Requantizer(q, shift - 12, 0, "int16", (-(2**15), 2**15 - 1))
 
     def normalized(*at: Expr) -> Expr:
         row = broadcast_index(at, total.shape)
         scaled = high_multiply(x(*at).astype("int32") * 1024 - mean(*row), factor(*row))
-        unit = let(scaled, lambda v: rounding_shift(v + ((v & right(*row)) >> 31), right(*row)))  # away from 0
-        weighted = unit.astype("int64") * weight(at[-1]).astype("int64") + bias(at[-1]).astype("int64") + 512
-        return rescale(saturate(weighted >> _wide(10), "int32"), 0)
+        unit = _shifted(scaled, right(*row))
+        return let(unit, lambda unit: _weighted(unit, weight(at[-1]), bias(at[-1]), q, int(shift) - 12))
 
     return compute(Spec(x.shape, "int16", 2.0**-12), normalized)

@@ -189,18 +189,26 @@ def qlstm_row(row, weight, bias, scale):
 
 
 @on_every_target
-def test_qlstm_layer_normalization_has_acls_bits(target):
+def test_qlstm_layer_normalization_has_acls_bits(target, wide):
     assert [inverse_root(v) for v in (4, 100, 12345)] == [(1073741828, 0), (214748363, 0), (309246148, 4)]
     x = random((18, 37), "int16") >> np.arange(18).clip(0, 15).astype("int16")[:, None]
     x[16], x[17] = 5, np.resize([32767, -32768], 37)
-    weight, bias = quantized(37, "int16", 3e-5, 0), random(37, "int32") >> 8
-    [result] = run(
-        [case(acl.qlstm_layer_normalization, acl.Quantized(x, 1e-3), weight, bias, gives=None)], target
-    )
-    assert result.scale == 2**-12
-    assert result.values.tolist() == [
-        qlstm_row(row, weight.values.tolist(), bias.tolist(), 3e-5) for row in x.tolist()
-    ]
+    # Far above the mean, this row's variance comes out as 1, so that its outliers take every bit there is.
+    lopsided = np.full((1, 61681), 32767, "int16")
+    lopsided[0, :8] = -32768
+    scales = share([3e-5, 2**-12, 0.031, 0.04, 1e-8, 7e-9, 1e-9], target, wide)
+    cases = []
+    for rows, scale in [(x, scale) for scale in scales] + [(lopsided, scale) for scale in scales[-2:]]:
+        weight, bias = quantized(rows.shape[1], "int16", scale, 0), random(rows.shape[1], "int32")
+        weight.values[:4], bias[:4] = [-32768, -32768, 32767, 32767], [2**31 - 1, -(2**31)] * 2
+        weight.values[8::2] >>= 11
+        bias[8:] >>= np.arange(8, len(bias), dtype="int32") % 27
+        cases.append(case(acl.qlstm_layer_normalization, acl.Quantized(rows, 1e-3), weight, bias, gives=None))
+    for each, result in zip(cases, run(cases, target), strict=True):
+        rows, weight, bias = each.inputs
+        operands = weight.values.tolist(), bias.tolist(), weight.scale
+        assert result.scale == 2**-12
+        assert result.values.tolist() == [qlstm_row(row, *operands) for row in rows.values.tolist()]
 
 
 X = acl.Spec((2, 0, 3))
