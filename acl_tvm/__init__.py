@@ -4,6 +4,7 @@ import importlib
 from importlib.util import find_spec
 from typing import Any
 
+from acl_tvm import forking
 from acl_tvm.errors import Error
 from acl_tvm.spec import Quantized, Spec
 
@@ -29,6 +30,12 @@ def list_targets() -> list[str]:
 
 
 def __getattr__(name: str) -> Any:
+    with forking.postponed():
+        globals()[name] = _imported(name)
+    return globals()[name]
+
+
+def _imported(name: str) -> Any:
     if name in _HOMES:
         value = getattr(importlib.import_module(f"{__name__}.{_HOMES[name]}"), name)
         if _HOMES[name] in ("building", "tuning"):
@@ -37,7 +44,6 @@ def __getattr__(name: str) -> Any:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     else:
         value = _operators()[name]
-    globals()[name] = value
     return value
 
 

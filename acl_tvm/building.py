@@ -5,7 +5,7 @@ import os
 from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias
 
-from acl_tvm import records, reuse, schedules, targets
+from acl_tvm import forking, records, reuse, schedules, targets
 from acl_tvm.errors import Error
 from acl_tvm.graph.tracing import Graph, trace
 from acl_tvm.lowered import Lowered
@@ -50,7 +50,7 @@ def build(
     """
 
     def make() -> tuple[Lowered, list[Report], bool]:
-        with progress_bar("compiling kernels") as progress:
+        with forking.postponed(), progress_bar("compiling kernels") as progress:
             graph, settings = prepare(fn, args, options, target, schedule, threads, device, fast_math, progress)
             return *lower(graph, settings), graph.several
 
@@ -83,9 +83,10 @@ def validate(
     **options: Any,
 ) -> None:
     """Raise what `build` would, without compiling."""
-    graph, settings = prepare(fn, args, options, target, schedule, threads, device, fast_math)
-    for job in jobs(graph, settings):
-        settings.chooser(job)
+    with forking.postponed():
+        graph, settings = prepare(fn, args, options, target, schedule, threads, device, fast_math)
+        for job in jobs(graph, settings):
+            settings.chooser(job)
 
 
 def list_schedules(

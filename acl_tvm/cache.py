@@ -45,10 +45,19 @@ def file(key_parts: Key, make: Callable[[], bytes], suffix: str = "") -> Path:
     return _entry(key_parts, make, suffix)[0]
 
 
-def _entry(key_parts: Key, make: Callable[[], bytes], suffix: str) -> tuple[Path, bytes]:
+def holds(key_parts: Key) -> bool:
+    key, shard = _place(key_parts, "")
+    return any(shard.glob(f"{key}-*"))
+
+
+def _place(key_parts: Key, suffix: str) -> tuple[str, Path]:
+    """Return how an entry's name begins, and its folder."""
     key = _digest("".join(map(_digest, [*key_parts, suffix])))
-    root = directory()
-    shard = root / _ENTRIES / key[:2]
+    return key, directory() / _ENTRIES / key[:2]
+
+
+def _entry(key_parts: Key, make: Callable[[], bytes], suffix: str) -> tuple[Path, bytes]:
+    key, shard = _place(key_parts, suffix)
 
     def path_of(content: bytes) -> Path:
         return shard / f"{key}-{_digest(content)}{suffix}"
@@ -65,10 +74,10 @@ def _entry(key_parts: Key, make: Callable[[], bytes], suffix: str) -> tuple[Path
     limit, content = _limit(), make()
     path = path_of(content)
     try:
-        _make_room(root / _ENTRIES, len(content), limit)
+        _make_room(shard.parent, len(content), limit)
         _write(path, content)
     except OSError as error:
-        raise _unwritable(root, error) from None
+        raise _unwritable(directory(), error) from None
     return path, content
 
 

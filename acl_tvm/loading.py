@@ -12,7 +12,10 @@ class Loaded(Executable):
     def __init__(self, library: Library) -> None:
         about = library.manifest
         super().__init__(about.inputs, about.outputs, library, several=about.several)
-        self._explanation = library.explanation
+        self._explanation, self._source = library.explanation, (library.folder, about.name)
+
+    def __reduce__(self) -> tuple[object, ...]:
+        return load, self._source
 
     def explain(self) -> str:
         """Return what the program said of itself when it was exported."""

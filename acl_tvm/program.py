@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+from acl_tvm import forking
 from acl_tvm.executable import Executable
 from acl_tvm.lowered import Lowered
 from acl_tvm.report import Report, describe
@@ -38,7 +39,10 @@ class Program(Executable):
         """Return the assembly or the OpenCL C of each distinct kernel."""
         pairs = zip(self.lowered.launches, self.reports, strict=True)
         reports = {launch.kernel.name: report for launch, report in pairs}.values()
-        return "\n".join(f"// {report.label}, by {report.schedule}\n{report.listing()}" for report in reports)
+        with forking.postponed():
+            return "\n".join(
+                f"// {report.label}, by {report.schedule}\n{report.listing()}" for report in reports
+            )
 
     def profile(self, *inputs: Any, samples: int = 9) -> list[tuple[Report, float]]:
         """Return each kernel's report and its median seconds, where the program runs."""

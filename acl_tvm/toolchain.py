@@ -43,8 +43,14 @@ def zig() -> Path:
 @functools.cache
 def identity() -> str:
     """Return a digest of the tools, their options and the runtime's source, for cache keys."""
+    return f"{zig().stat().st_size} {sources_digest()}"
+
+
+@functools.cache
+def sources_digest() -> str:
+    """Return the part of `identity` that does not need the tools."""
     sources = [path.read_bytes() for path in (Path(__file__), *sorted(RUNTIME.glob("*.[ch]")))]
-    return hashlib.sha256(repr((zig().stat().st_size, sources)).encode()).hexdigest()
+    return hashlib.sha256(repr(sources).encode()).hexdigest()
 
 
 def clang(arch: str) -> list[str]:

@@ -6,6 +6,7 @@ import re
 from dataclasses import replace
 from typing import Any
 
+from acl_tvm import forking
 from acl_tvm.errors import Error
 from acl_tvm.targets import files
 from acl_tvm.targets.description import Gpu
@@ -30,6 +31,7 @@ def local_device() -> Any:
         import pyopencl as cl
     except ImportError:
         raise Error("running OpenCL on this machine needs pyopencl: pip install pyopencl") from None
+    forking.opencl_is_inherited()  # from here on, it is in any child
     try:
         platforms = cl.get_platforms()
     except cl.Error:

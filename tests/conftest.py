@@ -1,10 +1,11 @@
 """What all tests share: the `wide` marker, a cache of their own, and repeatable property tests."""
 
 import os
-import tempfile
 
 import hypothesis
 import pytest
+
+from acl_tvm.scratch import Scratch
 
 hypothesis.settings.register_profile("quick", derandomize=True, database=None, deadline=None, max_examples=25)
 hypothesis.settings.load_profile("quick")
@@ -17,9 +18,9 @@ def pytest_addoption(parser):
 def pytest_configure(config):
     # xdist's workers start later, so they inherit the variable and share the cache.
     if not os.environ.get("ACL_TVM_CACHE_DIR"):
-        folder = tempfile.TemporaryDirectory(prefix="acl-tvm-tests-", ignore_cleanup_errors=True)
-        config.add_cleanup(folder.cleanup)
-        os.environ["ACL_TVM_CACHE_DIR"] = folder.name
+        folder = Scratch("acl-tvm-tests-")
+        config.add_cleanup(folder.remove)
+        os.environ["ACL_TVM_CACHE_DIR"] = str(folder.path)
     os.environ.pop("ACL_TVM_RECORDS", None)
     os.environ["POCL_CACHE_DIR"] = os.path.join(os.environ["ACL_TVM_CACHE_DIR"], "pocl")
     os.environ["POCL_WORK_GROUP_SPECIALIZATION"] = "0"  # one compile a kernel, not two

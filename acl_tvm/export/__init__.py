@@ -2,6 +2,7 @@
 
 import ctypes
 import os
+import platform
 import re
 from pathlib import Path
 
@@ -9,6 +10,7 @@ from acl_tvm import tables
 from acl_tvm.errors import Error
 from acl_tvm.export import folders, libraries, manifest, sources
 from acl_tvm.lowered import Lowered
+from acl_tvm.runners import caller
 
 _MAX_WEIGHT_BYTES = 2**31 - 2**26  # code reaches its data by 32-bit offsets
 _KEYWORDS = """auto break case char const continue default do double else enum extern float for goto if
@@ -41,6 +43,8 @@ def export(
             _spare_other_files(draft, folder, name)
     except OSError as error:
         raise Error(f"cannot export to {directory}: {error.strerror}; nothing there has changed") from None
+    if lowered.target.cpu.arch == platform.machine():
+        caller.runtime()  # which `load` uses, but does not compile
     return folder
 
 

@@ -9,17 +9,24 @@ import time
 import weakref
 from collections.abc import Sequence
 from pathlib import Path
-from typing import NoReturn
+from typing import Any, NoReturn
 
 import numpy as np
 
-from acl_tvm import cache
+from acl_tvm import cache, forking
 from acl_tvm.errors import Error
 from acl_tvm.export import manifest
 from acl_tvm.export.folders import as_folder
+from acl_tvm.runners import caller
 from acl_tvm.runners.base import Runner
 from acl_tvm.runners.linking import open_library
 from acl_tvm.spec import Array
+
+_MOST_ARRAYS = 12  # that runtime/arrays.c passes on
+
+
+class _Export(ctypes.Structure):
+    _fields_ = (("run", ctypes.c_void_p), ("context", ctypes.c_void_p))
 
 
 class Library(Runner):
@@ -28,7 +35,7 @@ class Library(Runner):
     place = "this machine"
 
     def __init__(self, directory: str | os.PathLike[str], name: str | None = None) -> None:
-        folder = as_folder(directory)
+        self.folder = folder = as_folder(directory)
         self.manifest = about = manifest.read(manifest.find(folder, name))
         if about.arch != platform.machine():
             raise Error(
@@ -45,9 +52,24 @@ class Library(Runner):
         self._library = open_library(cache.file(["export", about.files[shared]], lambda: code))
         self._run, self._context = self._library[f"{about.name}_run"], ctypes.c_void_p()
         self._turn = threading.Lock()
-        weakref.finalize(self, _close, self._library, about.name, self._context).atexit = False
+        self._check_driver()
+        weakref.finalize(self, _close, self._library, about, self._context).atexit = False
         threads = min(about.threads, len(os.sched_getaffinity(0)))
         self._check(self._library[f"{about.name}_create"](ctypes.byref(self._context), threads))
+        self._callers: tuple[Any, Any] | None = None
+        # Loading compiles nothing, so the quickest way in is taken only if this machine has it already.
+        few = len(about.inputs + about.outputs) <= _MOST_ARRAYS
+        if about.backend == "cpu" and few and caller.runtime_is_compiled():
+            state = _Export(ctypes.cast(self._run, ctypes.c_void_p), self._context)
+            self._callers = caller.make_callers("acl_run_export", state, about.inputs, about.outputs, False)
+
+    def try_run(self, inputs: tuple[object, ...], outputs: tuple[object, ...]) -> bool:
+        with forking.postponed(), self._turn:
+            return self._callers is not None and self._callers[0](inputs, outputs)
+
+    def try_call(self, inputs: tuple[object, ...]) -> tuple[Array, ...] | None:
+        with forking.postponed(), self._turn:
+            return None if self._callers is None else self._callers[1](inputs)
 
     def run(self, inputs: Sequence[Array], outputs: Sequence[Array]) -> None:
         self._repeat([*inputs, *outputs], 1)
@@ -61,12 +83,20 @@ class Library(Runner):
         raise Error("an export hides its launches; time them on the program that `build` returns")
 
     def _repeat(self, arrays: Sequence[Array], calls: int) -> float:
+        self._check_driver()
         pointers = [ctypes.c_void_p(array.ctypes.data) for array in arrays]
-        with self._turn:
+        with forking.postponed(), self._turn:
             start = time.perf_counter()
             for _ in range(calls):
                 self._check(self._run(self._context, *pointers))
             return time.perf_counter() - start
+
+    def _check_driver(self) -> None:
+        if _driver_is_inherited(self.manifest):
+            raise Error(
+                f"the export {self.manifest.name} cannot run here: OpenCL was opened before this process was "
+                "forked; load it only in the workers, or start them with multiprocessing's 'spawn'"
+            )
 
     def _check(self, status: int) -> None:
         if status:
@@ -84,6 +114,11 @@ class Library(Runner):
         return content
 
 
-def _close(library: ctypes.CDLL, name: str, context: ctypes.c_void_p) -> None:
-    library[f"{name}_destroy"](context)
-    _ctypes.dlclose(library._handle)
+def _driver_is_inherited(about: manifest.Manifest) -> bool:
+    return about.backend == "opencl" and forking.opencl_is_inherited()
+
+
+def _close(library: ctypes.CDLL, about: manifest.Manifest, context: ctypes.c_void_p) -> None:
+    if not _driver_is_inherited(about):
+        library[f"{about.name}_destroy"](context)
+        _ctypes.dlclose(library._handle)

@@ -2,110 +2,83 @@
 
 import _ctypes
 import ctypes
-import functools
-import importlib
-import os
 import weakref
 from collections.abc import Sequence
-from typing import Any
 
-import numpy as np
-
-from acl_tvm import cache, toolchain
+from acl_tvm import forking, toolchain
 from acl_tvm.errors import Error
 from acl_tvm.lowered import Lowered
+from acl_tvm.runners.caller import make_callers, pointers, runtime
 from acl_tvm.runners.linking import linked, open_library
 from acl_tvm.runners.sampling import SamplingRunner
 from acl_tvm.spec import Array
 
 BRIEF_BYTES = 8192  # a program over so little memory keeps the GIL
-_PYARRAY_EMPTY = 184  # its place in the table is part of NumPy's ABI
-
-
-def pointers(arrays: Sequence[Array]) -> "ctypes.Array[ctypes.c_void_p]":
-    return (ctypes.c_void_p * len(arrays))(*(array.ctypes.data for array in arrays))
+_IDLE_CONTEXTS = 8  # as in runtime/python.c
 
 
 class NativeRunner(SamplingRunner):
     place = "this machine"
-
-    @functools.cached_property
-    def _program(self) -> "_Loaded":
-        return _Loaded(self.lowered)
+    _loaded: "_Binding | None" = None
 
     def __reduce__(self) -> tuple[object, ...]:
         return NativeRunner, (self.lowered,)  # a copy loads the code for itself
 
     def run(self, inputs: Sequence[Array], outputs: Sequence[Array]) -> None:
-        self._program.call(pointers([*inputs, *outputs]), 0, None)
+        self._binding().call(pointers([*inputs, *outputs]), 0, None)
 
     def try_run(self, inputs: tuple[object, ...], outputs: tuple[object, ...]) -> bool:
-        # From now on the C function hides this method, so that a call runs no Python.
-        vars(self)["try_run"] = self._program.make_caller(allocating=False)
+        self._bypass_python()
         return self.try_run(inputs, outputs)
 
     def try_call(self, inputs: tuple[object, ...]) -> tuple[Array, ...] | None:
-        vars(self)["try_call"] = self._program.make_caller(allocating=True)
+        self._bypass_python()
         return self.try_call(inputs)
 
     def sample(self, inputs: Sequence[Array], calls: int, seconds: Array) -> None:
         outputs = self.new_outputs()
-        io = pointers([*inputs, *outputs])
-        self._program.call(io, 0, None)
+        binding, io = self._binding(), pointers([*inputs, *outputs])
+        binding.call(io, 0, None)
         for row in seconds:
-            self._program.call(io, calls, row.ctypes.data)
+            binding.call(io, calls, row.ctypes.data)
+
+    def _bypass_python(self) -> None:
+        """Hide `try_run` and `try_call` behind C functions."""
+        lowered = self.lowered
+        sizes = [spec.nbytes for spec in (*lowered.inputs, *lowered.outputs)]
+        sizes += [constant.data.nbytes for constant in lowered.constants]
+        brief = lowered.arena_bytes + sum(sizes) <= BRIEF_BYTES
+        callers = make_callers("acl_run_built", self._binding(), lowered.inputs, lowered.outputs, brief)
+        vars(self)["try_run"], vars(self)["try_call"] = callers
+
+    def _binding(self) -> "_Binding":
+        if self._loaded is None:  # threads that race here each load a copy, and one is kept
+            with forking.postponed():
+                self._loaded = _Binding(self.lowered)
+        return self._loaded
 
 
 class _Binding(ctypes.Structure):
-    """Mirrors `binding` in runtime/python.c."""
+    """`binding` of runtime/python.c: a program's code and contexts, released once nothing can call them."""
 
     _fields_ = (
         ("program", ctypes.c_void_p),
         ("constants", ctypes.POINTER(ctypes.c_void_p)),
-        ("models", ctypes.py_object),
         ("threads", ctypes.c_long),
-        ("header_bytes", ctypes.c_long),
-        ("brief", ctypes.c_long),
-        ("empty", ctypes.c_void_p),
-        ("idle", ctypes.c_void_p * 8),
+        ("idle", ctypes.POINTER(ctypes.c_void_p)),
     )
 
-
-class _Loaded:
-    """A program's code and contexts, which are released when nothing can call them any more."""
-
     def __init__(self, lowered: Lowered) -> None:
-        self.runtime = _runtime(lowered.target.cpu.arch)
-        library = open_library(linked(lowered, _link_kernels))
-        self.constants = [constant.data for constant in lowered.constants]
-        specs = (*lowered.inputs, *lowered.outputs)
-        sizes = [spec.nbytes for spec in specs] + [data.nbytes for data in self.constants]
-        self.binding = _Binding(
-            ctypes.c_void_p.in_dll(library, "acl_linked"),
-            pointers(self.constants),
-            tuple(np.broadcast_to(np.empty((), spec.dtype), spec.shape) for spec in specs),
-            lowered.threads,
-            object.__basicsize__,
-            lowered.arena_bytes + sum(sizes) <= BRIEF_BYTES,
-            _numpy_api()[_PYARRAY_EMPTY],
-        )
+        library, idle = open_library(linked(lowered, _link_kernels)), (ctypes.c_void_p * _IDLE_CONTEXTS)()
+        self._arrays = [constant.data for constant in lowered.constants]
+        table = ctypes.c_void_p.in_dll(library, "acl_linked")
+        super().__init__(table, pointers(self._arrays), lowered.threads, idle)
         # Not at exit, when a daemon thread may still be inside a kernel.
-        weakref.finalize(self, _release, self.runtime, self.binding, library).atexit = False
+        weakref.finalize(self, _release, runtime(), idle, library).atexit = False
 
     def call(self, io: object, calls: int, seconds: int | None) -> None:
-        if self.runtime.acl_call(self.binding, io, calls, seconds):
+        if runtime().acl_call(ctypes.byref(self), io, ctypes.c_long(calls), ctypes.c_void_p(seconds)):
             raise Error("out of memory for the program's temporaries; free some, or split the work")
-
-    def make_caller(self, allocating: bool) -> Any:
-        kind = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.py_object, ctypes.c_int)
-        return kind(("acl_make_caller", self.runtime))((ctypes.addressof(self.binding), self), allocating)
-
-
-def _numpy_api() -> Any:
-    """Return the table of NumPy's C functions, found as its own import_array finds it."""
-    kind = ctypes.PYFUNCTYPE(ctypes.POINTER(ctypes.c_void_p), ctypes.py_object, ctypes.c_char_p)
-    capsule = importlib.import_module("numpy._core._multiarray_umath")._ARRAY_API
-    return kind(("PyCapsule_GetPointer", ctypes.pythonapi))(capsule, None)
 
 
 def _link_kernels(arch: str, objects: list[bytes]) -> bytes:
@@ -113,17 +86,6 @@ def _link_kernels(arch: str, objects: list[bytes]) -> bytes:
     return toolchain.link(objects, "-shared", "-Bsymbolic", "--no-rosegment", "-znorelro")
 
 
-def _release(runtime: ctypes.CDLL, binding: _Binding, library: ctypes.CDLL) -> None:
-    runtime.acl_release(ctypes.byref(binding))
+def _release(runtime: ctypes.CDLL, idle: object, library: ctypes.CDLL) -> None:
+    runtime.acl_release(idle)
     _ctypes.dlclose(library._handle)
-
-
-@functools.cache
-def _runtime(arch: str) -> ctypes.CDLL:
-    def make() -> bytes:
-        return toolchain.link([toolchain.compile_c(arch, '#include "python.c"', "-O2")], "-shared")
-
-    runtime = open_library(cache.file(["python runtime", toolchain.identity(), arch], make))
-    runtime.acl_call.argtypes = (ctypes.POINTER(_Binding), ctypes.c_void_p, ctypes.c_long, ctypes.c_void_p)
-    os.register_at_fork(after_in_child=runtime.acl_forget_pool)
-    return runtime

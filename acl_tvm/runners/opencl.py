@@ -5,8 +5,10 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import TYPE_CHECKING
 
+from acl_tvm import forking
 from acl_tvm.errors import Error
 from acl_tvm.lowered import GpuKernel, Lowered
+from acl_tvm.runners import opencl_isolated
 from acl_tvm.runners.base import Runner
 from acl_tvm.runners.opencl_emulation import EMULATED
 from acl_tvm.spec import Array
@@ -23,6 +25,9 @@ class OpenClRunner(Runner):
         self.lowered, self._guard = lowered, guard
         self._lock = threading.Lock()
         self._session: Session | None = None
+
+    def __reduce__(self) -> tuple[object, ...]:
+        return OpenClRunner, (self.lowered, self._guard)  # a copy opens the device for itself
 
     @property
     def place(self) -> str:  # type: ignore[override]
@@ -49,6 +54,10 @@ class OpenClRunner(Runner):
         return "; ".join(parts) or None
 
     def run(self, inputs: Sequence[Array], outputs: Sequence[Array]) -> None:
+        if forking.opencl_is_inherited():
+            for output, result in zip(outputs, opencl_isolated.run(self.lowered, inputs), strict=True):
+                output[...] = result
+            return
         with self._opened() as session:
             session.run(inputs, outputs)
 
@@ -62,6 +71,11 @@ class OpenClRunner(Runner):
 
     @contextmanager
     def _opened(self) -> Iterator["Session"]:
+        if forking.opencl_is_inherited():
+            raise Error(
+                "OpenCL was opened before this process was forked, so it cannot be timed here; "
+                "start workers with multiprocessing's 'spawn'"
+            )
         name = local_device().name  # which says what to install, before the imports below can fail
         from acl_tvm.runners.opencl_device import open_device
         from acl_tvm.runners.opencl_session import GuardedSession, Session

@@ -63,7 +63,7 @@ class _Client:
     """The process that runs rpc_client.py. It is kept, because TVM takes seconds to load."""
 
     def __init__(self) -> None:
-        self._turn = threading.Lock()
+        self._turn, self._owner = threading.Lock(), os.getpid()
         self._process: subprocess.Popen[bytes] | None = None
         atexit.register(self._stop)
 
@@ -87,7 +87,7 @@ class _Client:
                 raise
 
     def _stop(self) -> None:
-        if self._process:
+        if self._process and self._owner == os.getpid():
             with contextlib.suppress(BrokenPipeError), self._process:
                 self._process.kill()
             self._process.wait()

@@ -10,20 +10,18 @@ import os
 import re
 import select
 import shlex
-import shutil
 import subprocess
-import tempfile
 import threading
 import weakref
 from collections.abc import Iterable, Sequence
-from pathlib import Path
 
-from acl_tvm import tables
+from acl_tvm import forking, tables
 from acl_tvm.errors import Error
 from acl_tvm.lowered import Lowered
 from acl_tvm.runners import process
 from acl_tvm.runners.address import Address
 from acl_tvm.runners.driver import DriverRunner
+from acl_tvm.scratch import Scratch
 
 _SSH_FAILED = 255
 # The first folder that allows programs. No newline, and no ! but before a space: the login shell may be csh.
@@ -44,7 +42,7 @@ class Board:
         self._turn, self._numbers = threading.Lock(), itertools.count()
         self._unused: list[str] = []
         # Not in TMPDIR, which may be too long for a socket's path.
-        self._local = Path(tempfile.mkdtemp(prefix="acl-tvm-ssh-", dir="/tmp"))
+        self._local = Scratch("acl-tvm-ssh-", "/tmp")
         try:
             self.arch, self.folder = self._connect()
         except BaseException:
@@ -93,7 +91,8 @@ class Board:
             except (subprocess.TimeoutExpired, ValueError):
                 master.kill()
                 master.wait()
-        shutil.rmtree(self._local, ignore_errors=True)
+        self._local.remove()
+        atexit.unregister(self.close)
 
     def _connect(self) -> tuple[str, str]:
         seconds = process.timeout()
@@ -103,7 +102,7 @@ class Board:
         )
         command, pipe = self._command(options, _KEEP_FOLDER), subprocess.PIPE
         try:
-            with open(self._local / "errors", "wb") as errors:
+            with open(self._local.path / "errors", "wb") as errors:
                 self._master = subprocess.Popen(command, stdin=pipe, stdout=pipe, stderr=errors, bufsize=0)
         except OSError as error:
             raise Error(f"could not start {command[0]}: {error.strerror}; install OpenSSH's client") from None
@@ -125,7 +124,7 @@ class Board:
         except ValueError as error:
             raise Error(f"ACL_TVM_SSH={os.environ['ACL_TVM_SSH']!r} is not a command: {error}") from None
         return [
-            *(*ssh, "-T", "-x", "-S", str(self._local / "socket")),
+            *(*ssh, "-T", "-x", "-S", str(self._local.path / "socket")),
             *(f"-o{option}" for option in (*options, "ClearAllForwardings=yes", "RemoteCommand=none")),
             *(("-l", user) if user else ()),
             *(("-p", str(port)) if port else ()),
@@ -133,7 +132,7 @@ class Board:
         ]
 
     def _errors(self) -> str:
-        path = self._local / "errors"
+        path = self._local.path / "errors"
         return path.read_text(errors="replace").strip()[-2000:] if path.exists() else ""
 
 
@@ -143,8 +142,10 @@ _connecting = threading.Lock()
 
 def board(address: Address) -> Board:
     """Return the connection to a board, opening it if need be."""
-    with _connecting:
-        if address not in _boards or not _boards[address].connected:
+    with forking.postponed(), _connecting:
+        if address in _boards and not _boards[address].connected:
+            _boards.pop(address).close()
+        if address not in _boards:
             _boards[address] = Board(address)
         return _boards[address]
 

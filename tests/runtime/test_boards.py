@@ -124,14 +124,17 @@ def test_opencl_over_ssh(sshd):
 
 @pytest.mark.parametrize("ending", ["pass", "os.kill(os.getpid(), 9)"])
 def test_a_process_logs_in_once_and_leaves_nothing(sshd, ending):
-    script = f"""import os; from handmade import *; from acl_tvm.runners import runner_for
+    script = f"""import os; from handmade import *; from acl_tvm.runners import runner_for, ssh
 for n in (1000, 8): print(result(runner_for(chain("host", n)[0], "{sshd.address()}"), ramp(n)).size, flush=True)
+print(*[board._local.path for board in ssh._boards.values()], end="", flush=True)
 {ending}"""
     logins, folders = sshd.log.read_text().count("Accepted"), set(os.listdir(sshd.temporary))
     done = subprocess.run(
         [sys.executable, "-c", script], cwd=Path(__file__).parent, capture_output=True, check=False
     )
-    assert (done.stdout, done.stderr) == (b"1000\n8\n", b"")
+    *sizes, local = done.stdout.decode().split()
+    assert (sizes, done.stderr) == (["1000", "8"], b"")
+    assert "acl-tvm-ssh-" in local and servers.eventually(lambda: not os.path.exists(local))
     assert sshd.log.read_text().count("Accepted") == logins + 1
     assert servers.eventually(lambda: set(os.listdir(sshd.temporary)) <= folders)
 
