@@ -2,25 +2,30 @@
 
 import itertools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, nullcontext
-from typing import TypeAlias
+from typing import NamedTuple, TypeAlias
 
+import numpy as np
 from tvm import tirx
 
-from acl_tvm.graph.primitives import Expr, dtype_of, lanes_of
+from acl_tvm.graph.primitives import Expr, dtype_of, lanes_of, storage
 from acl_tvm.graph.tensor import Tensor, reindex
 from acl_tvm.schedules.cpu.nest import CpuNest
-from acl_tvm.schedules.cpu.survey import Cuts
+from acl_tvm.schedules.cpu.survey import Cuts, longest
 from acl_tvm.schedules.evaluation import Evaluation, Lanes, scope_of
 from acl_tvm.schedules.nest import Nest
 from acl_tvm.schedules.statements import as_index
-from acl_tvm.spec import Shape
+from acl_tvm.spec import Shape, Spec
 
 RUN = 64  # so many steps are summed apart before they join a total, and so many of those before the next
 Totals: TypeAlias = list[Expr]  # one vector, or several for a reduction of tuples
 Step: TypeAlias = Callable[[Totals, Expr], Totals]
 Prepare: TypeAlias = Callable[[Expr, Lanes], AbstractContextManager[None]]
+
+
+def _unprepared(index: Expr, lanes: Lanes) -> AbstractContextManager[None]:
+    return nullcontext()
 
 
 class Fold:
@@ -113,43 +118,86 @@ class Fold:
         return self._evaluation.indices(reindex(where, self.shape, self.stage.reduction or ()))
 
 
-def fold_along(
-    nest: CpuNest,
-    stage: Tensor,
-    at: Sequence[Expr],
-    shape: Shape,
-    cuts: Cuts,
-    width: int,
-    prepare: Prepare = lambda index, lanes: nullcontext(),
+class Terms(NamedTuple):
+    """The terms of a stage, to be taken `width` at a time along their last axis, which is cut at `cuts`."""
+
+    stage: Tensor
+    shape: Shape
+    cuts: Cuts
+    width: int
+
+    @property
+    def lanes(self) -> int:
+        start, stop = longest(self.cuts)
+        return min(self.width, 1 << (stop - start or 1).bit_length() - 1)
+
+
+def fold_along(nest: CpuNest, terms: Terms, at: Sequence[Expr], prepare: Prepare = _unprepared) -> Expr:
+    """Compute one output, with the lanes along the terms. `prepare` surrounds each vector."""
+    return Fold(nest, terms.stage, at, nest.scalar, terms.shape).result(_by_lane(nest, terms, at, 1, prepare))
+
+
+def fold_several(
+    nest: CpuNest, terms: Terms, lanes: Lanes, place: Callable[[Expr], Sequence[Expr]], count: int
 ) -> Expr:
-    """Compute one output, with the lanes along the last axis of the terms. `prepare` surrounds each vector."""
-    width = min(
-        width, 1 << (max(stop - start for start, stop in itertools.pairwise(cuts)) or 1).bit_length() - 1
-    )
+    """Compute a vector of outputs as `fold_along` would, but share the steps that merge each one's lanes.
+
+    Output number n lies at place(n). Each is first brought down to `count` lanes, at least as many as outputs.
+    """
+    stage, own = terms.stage, nest.lanes(count)
+    held = [nest.scratch(Spec((lanes.valid, count), storage(dtype_of(each)))) for each in stage.body.source]
+    for n in nest.loop(lanes.valid):
+        for memory, total in zip(held, _by_lane(nest, terms, place(n), count, _unprepared), strict=True):
+            nest.write(memory, [n, own.index], total, own)
+    fold = Fold(nest, stage, place(lanes.index), lanes, terms.shape)
+    parts = [[nest.read(memory, [n, own.index], own) for memory in held] for n in range(lanes.valid)]
+    for halves in _unzips(count, min(count, 16 // max(np.dtype(memory.dtype).itemsize for memory in held))):
+        pairs = zip(parts[::2], [*parts[1::2], parts[-1]], strict=False)
+        parts = [
+            fold.combine(*([nest.shuffle(pair, picks) for pair in zip(a, b, strict=True)] for picks in halves))
+            for a, b in pairs
+        ]
+    return fold.result([nest.concatenate([total], lanes.count) for total in parts[0]])
+
+
+def _unzips(count: int, quad: int) -> Iterator[list[list[int]]]:
+    """Yield each round's even and odd lanes of two vectors: within each `quad` of lanes, then whole quads.
+
+    x86 crosses from one 128-bit quad to another slowly, and so that comes last, when few vectors are left.
+    """
+    lanes = np.arange(2 * count)
+    within = lanes.reshape(2, -1, quad // 2, 2).transpose(3, 1, 0, 2).reshape(2, -1).tolist()
+    across = lanes.reshape(-1, 2, quad).swapaxes(0, 1).reshape(2, -1).tolist()
+    yield from [within] * (quad.bit_length() - 1) + [across] * ((count // quad).bit_length() - 1)
+
+
+def _by_lane(nest: CpuNest, terms: Terms, at: Sequence[Expr], count: int, prepare: Prepare) -> Totals:
+    """Fold one output's terms until `count` lanes are left."""
+    stage, shape, width = terms.stage, terms.shape, terms.lanes
     whole = Fold(nest, stage, at, nest.lanes(width), shape)
 
     def run(totals: Totals, outer: list[Expr]) -> Totals:
-        for low, high in itertools.pairwise(cuts):
-            count, left = divmod(high - low, width)
+        for low, high in itertools.pairwise(terms.cuts):
+            vectors, left = divmod(high - low, width)
 
             def step(totals: Totals, vector: Expr, low: int = low) -> Totals:
                 with prepare(index := low + vector * width + whole.lanes.index, whole.lanes):
                     return whole.step(totals, [*outer, index])
 
-            totals = whole.loop(totals, count, step)
+            totals = whole.loop(totals, vectors, step)
             if left:
                 lanes = nest.lanes(left, width)
                 with prepare(index := high - left + lanes.index, lanes):
-                    terms = Fold(nest, stage, at, lanes, shape).term([*outer, index])
-                totals = _blended(nest, whole.combine(totals, terms), totals, left)
+                    rest = Fold(nest, stage, at, lanes, shape).term([*outer, index])
+                totals = _blended(nest, whole.combine(totals, rest), totals, left)
         return totals
 
     totals = whole.nested(whole.identity(), shape[:-1], run)
-    while (half := lanes_of(totals[0]) // 2) > 0:
+    while (half := lanes_of(totals[0]) // 2) >= count:
         totals = whole.combine(
             *([nest.shuffle([t], range(low, low + half)) for t in totals] for low in (0, half))
         )
-    return Fold(nest, stage, at, nest.scalar, shape).result(totals)
+    return totals
 
 
 def _blended(nest: CpuNest, first: Totals, rest: Totals, valid: int) -> Totals:

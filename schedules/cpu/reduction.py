@@ -9,7 +9,7 @@ from tvm import tirx
 from acl_tvm.graph.primitives import Expr, dtype_of, storage
 from acl_tvm.graph.tensor import Tensor, reindex
 from acl_tvm.schedules.cpu.elementwise import compute_output
-from acl_tvm.schedules.cpu.folding import Fold, Totals, fold_along
+from acl_tvm.schedules.cpu.folding import Fold, Terms, Totals, fold_along, fold_several
 from acl_tvm.schedules.cpu.nest import CpuNest, threads_for
 from acl_tvm.schedules.cpu.survey import Survey, longest, once_per_job, survey
 from acl_tvm.schedules.cpu.walk import (
@@ -33,7 +33,7 @@ GROUP = 4  # terms that are merged with each other first, so that the total does
 
 
 @once_per_job
-def _survey(job: Job) -> Survey:
+def survey_reduction(job: Job) -> Survey:
     stage = job.anchor
 
     def visit(nest: Nest, outputs: tuple[Sequence[Expr], Shape], terms: tuple[Sequence[Expr], Shape]) -> None:
@@ -45,12 +45,12 @@ def _survey(job: Job) -> Survey:
 
 
 def _fold(job: Job, nest: CpuNest, at: Sequence[Expr], lanes: Lanes) -> Fold:
-    outputs, terms = _survey(job).parts
+    outputs, terms = survey_reduction(job).parts
     return Fold(nest, job.anchor, reindex(at, outputs, job.anchor.shape), lanes, terms)
 
 
-def _finish(job: Job, nest: CpuNest, at: Sequence[Expr], value: Expr, lanes: Lanes) -> None:
-    outputs = _survey(job).parts[0]
+def finish(job: Job, nest: CpuNest, at: Sequence[Expr], value: Expr, lanes: Lanes) -> None:
+    outputs = survey_reduction(job).parts[0]
     with nest.providing({job.anchor: value}):
         nest.write(job.root, at, compute_output(nest, at, outputs, lanes), lanes, outputs)
 
@@ -86,7 +86,7 @@ def _all_terms(fold: Fold, mirrored: tuple[int, int]) -> Totals:
 
 def _overlap(job: Job, axis: int) -> float:
     """Return the share of a window's loads that its neighbour along an axis of the outputs makes too."""
-    found = _survey(job)
+    found = survey_reduction(job)
     outputs, terms = found.parts
     if len(outputs) < -axis or _terms(job) > UNROLLED_TERMS or not found.loads:
         return 0
@@ -98,7 +98,7 @@ def _overlap(job: Job, axis: int) -> float:
 
 def _tiled(job: Job, axis: int, size: int) -> range:
     """Return the part of an axis of the outputs that whole tiles cover, within its interior."""
-    found = _survey(job)
+    found = survey_reduction(job)
     low, high = longest(found.cuts[len(found.parts[0]) + axis])
     return range(low, high - (high - low) % size)
 
@@ -113,18 +113,19 @@ class Window(Schedule):
         heights, lengths = (
             (1, *sizes) if _overlap(job, axis) else (1,) for axis, sizes in ((-3, [2]), (-2, [2, 4]))
         )
-        for height, tile, width in itertools.product(heights, lengths, widths(job, _survey(job))):
+        for height, tile, width in itertools.product(heights, lengths, widths(job, survey_reduction(job))):
             if tile > 1 or height == 1:
                 yield {"lanes": width, "tile": tile, "height": height}
 
     def cost(self, job: Job, knobs: Knobs) -> float:
-        found, width = _survey(job), knobs["lanes"]
+        found, width = survey_reduction(job), knobs["lanes"]
         outputs, tiled, loaded = found.parts[0], 1.0, 1.0
         for axis, size in ((-2, knobs["tile"]), (-3, knobs["height"])):
             if size > 1:
                 tiled *= len(_tiled(job, axis, size)) / outputs[axis]
                 loaded *= 1 - _overlap(job, axis) * (1 - 1 / size)
-        cycles = job.root.size * max(_terms(job), 1) * element_cycles(job, found, len(outputs) - 1, width)
+        each = element_cycles(job, found, len(outputs) - 1, width, rolled=_terms(job) > 2 * UNROLLED_TERMS)
+        cycles = job.root.size * max(_terms(job), 1) * each
         live = knobs["tile"] * knobs["height"] * width / native_lanes(job, found)
         return cycles * (tiled * loaded + (1 - tiled) * 1.3) * (1 + (live > 8))
 
@@ -132,7 +133,7 @@ class Window(Schedule):
         return {"m": [knobs["tile"]], "n": [knobs["lanes"]], "k": [GROUP, UNROLLED_TERMS]}
 
     def emit(self, job: Job, knobs: Knobs, nest: CpuNest) -> None:
-        found, tile, height, width = _survey(job), knobs["tile"], knobs["height"], knobs["lanes"]
+        found, tile, height, width = survey_reduction(job), knobs["tile"], knobs["height"], knobs["lanes"]
         shape = found.parts[0]
 
         def run(places: Sequence[list[Expr]], span: Span) -> None:
@@ -142,7 +143,7 @@ class Window(Schedule):
                     fold.result(_all_terms(fold, (n % height, n // height % 2))) for n, fold in enumerate(folds)
                 ]
                 for at, value in zip(places, values, strict=True):
-                    _finish(job, nest, [*at, index], value, lanes)
+                    finish(job, nest, [*at, index], value, lanes)
 
         units = [*[1] * len(shape), shape[-2] if tile > 1 else 1, width][-len(shape) :]
         for *outer, span in pieces(job, nest, shape, self.cost(job, knobs), units):
@@ -180,14 +181,14 @@ class Columns(Schedule):
     name, backend, family = "columns", "cpu", "reduction"
 
     def space(self, job: Job) -> Iterator[Knobs]:
-        found = _survey(job)
+        found = survey_reduction(job)
         if len(found.parts[1]) > 1 or _terms(job) < 2 * GROUP or any(len(cuts) > 2 for cuts in found.cuts):
             raise Declined(f"it is for one run of {2 * GROUP} or more terms, with no borders")
         for chunk in (1024, 256, 4096):
             yield {"chunk": chunk}
 
     def cost(self, job: Job, knobs: Knobs) -> float:
-        found = _survey(job)
+        found = survey_reduction(job)
         length, cycles = found.parts[0][-1], min(Window().cost(job, each) for each in Window().space(job))
         streams = (
             length * found.narrowest > 256 and length * found.narrowest * _terms(job) > job.target.cpu.l1_bytes
@@ -198,7 +199,7 @@ class Columns(Schedule):
         return {"n": [knobs["chunk"]], "k": [2 * GROUP]}
 
     def emit(self, job: Job, knobs: Knobs, nest: CpuNest) -> None:
-        found, chunk, count, size = _survey(job), knobs["chunk"], _terms(job), 2 * GROUP
+        found, chunk, count, size = survey_reduction(job), knobs["chunk"], _terms(job), 2 * GROUP
         shape, width = found.parts[0], widths(job, found)[not found.masks]
         block = max(math.isqrt(count // size), 16) * size  # terms that are summed apart from the total
         dtypes = [storage(dtype_of(source)) for source in job.anchor.body.source]
@@ -230,40 +231,57 @@ class Columns(Schedule):
                         put(total, slot, lanes, fold.combine(get(total, slot, lanes), get(part, slot, lanes)))
                         put(part, slot, lanes, fold.identity())
                 for fold, slot, lanes in across(at, left):
-                    _finish(job, nest, [*at, left + slot], fold.result(get(total, slot, lanes)), lanes)
+                    finish(job, nest, [*at, left + slot], fold.result(get(total, slot, lanes)), lanes)
+
+
+def _along(job: Job, width: int) -> Terms:
+    found = survey_reduction(job)
+    return Terms(job.anchor, found.parts[1], found.cuts[-1], width)
 
 
 @register
 class Along(Schedule):
-    """One output at a time, a vector of its terms at a time."""
+    """One output at a time, a vector of its terms at a time. A tile of outputs merge their lanes together."""
 
     name, backend, family = "along", "cpu", "reduction"
 
     def space(self, job: Job) -> Iterator[Knobs]:
-        found = _survey(job)
+        found = survey_reduction(job)
         if not _terms(job) or (
             found.branches and any(len(cuts) > 2 for cuts in found.cuts[: len(found.parts[0])])
         ):
             raise Declined("there are no terms, or they depend on where the output lies")
         for width in widths(job, found):
-            yield {"lanes": width}
+            for tile in dict.fromkeys((min(_along(job, width).lanes, native_lanes(job, found)), 1)):
+                yield {"lanes": width, "tile": tile}
 
     def cost(self, job: Job, knobs: Knobs) -> float:
-        found = _survey(job)
-        merging = min(knobs["lanes"], found.parts[1][-1]).bit_length() * 1.5 * len(job.anchor.body.source)
-        return job.root.size * (_terms(job) * element_cycles(job, found, -1, knobs["lanes"]) + merging)
+        found, tile = survey_reduction(job), knobs["tile"]
+        shared, registers = min(tile, found.parts[0][-1]), _along(job, knobs["lanes"]).lanes // tile
+        rounds = registers.bit_length() + (tile > 1) * (1 + tile.bit_length() / shared)
+        merging = rounds * 1.5 * len(job.anchor.body.source)
+        each = element_cycles(job, found, -1, knobs["lanes"]) * (1.05 if tile > 1 else 1)
+        each += found.scattered(-1)  # and each output goes through all of that memory again
+        return job.root.size * (_terms(job) * each + merging)
 
     def blocks(self, knobs: Knobs) -> Mapping[str, Sequence[int]]:
-        return {"k": [knobs["lanes"]]}
+        return {"n": [knobs["tile"]], "k": [knobs["lanes"]]}
 
     def emit(self, job: Job, knobs: Knobs, nest: CpuNest) -> None:
-        found, stage = _survey(job), job.anchor
-        outputs, terms = found.parts
+        outputs, terms, tile = survey_reduction(job).parts[0], _along(job, knobs["lanes"]), knobs["tile"]
         if job.root.size < threads_for(job, self.cost(job, knobs)):
             nest.notes.append("each output is reduced on one thread, and there are fewer outputs than threads")
-        for spans in pieces(job, nest, outputs, self.cost(job, knobs)):
-            for at in points(nest, spans):
-                value = fold_along(
-                    nest, stage, reindex(at, outputs, stage.shape), terms, found.cuts[-1], knobs["lanes"]
-                )
-                _finish(job, nest, at, value, nest.scalar)
+        units = [1] * (len(outputs) - 1) + [tile]
+        for *outer, span in pieces(job, nest, outputs, self.cost(job, knobs), units):
+            for at in points(nest, outer):
+                for first, valid in tiles(nest, (0, outputs[-1]), tile, span):
+
+                    def place(n: Expr, at: list[Expr] = at, first: Expr = first) -> Sequence[Expr]:
+                        return reindex([*at, first + n], outputs, job.anchor.shape)
+
+                    lanes = nest.lanes(valid)
+                    if valid == 1 == tile:
+                        value = fold_along(nest, terms, place(0))
+                    else:
+                        value = fold_several(nest, terms, lanes, place, tile)
+                    finish(job, nest, [*at, first + lanes.index], value, lanes)

@@ -9,7 +9,7 @@ from tvm import tirx
 
 from acl_tvm.graph.primitives import Expr, const, storage
 from acl_tvm.graph.tensor import Tensor, ancestry, ravel, reindex, unravel
-from acl_tvm.schedules.cpu.folding import Fold, fold_along
+from acl_tvm.schedules.cpu.folding import Fold, Terms, fold_along
 from acl_tvm.schedules.cpu.members import lined_up
 from acl_tvm.schedules.cpu.nest import CpuNest
 from acl_tvm.schedules.cpu.survey import Survey, once_per_job, survey
@@ -152,7 +152,7 @@ class Rows(Schedule):
                     else:
                         for at, slot in rows():
                             sharing = partial(batch.sharing, stage, at, slot)
-                            value = fold_along(nest, stage, [*at, 0], (length,), cuts, width, sharing)
+                            value = fold_along(nest, Terms(stage, (length,), cuts, width), [*at, 0], sharing)
                             nest.write(batch.values[stage], [slot], value)
                     batch.done.append(stage)
                 for at, slot in rows():

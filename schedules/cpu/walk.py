@@ -29,8 +29,13 @@ def widths(job: Job, found: Survey) -> list[int]:
     return [native_lanes(job, found) * registers for registers in (1, 2, 4, 8)]
 
 
-def element_cycles(job: Job, found: Survey, axis: int, width: int, run: int | None = None) -> float:
-    """Estimate an element's cycles with `width` lanes along an axis, in runs of its length or of `run`."""
+def element_cycles(
+    job: Job, found: Survey, axis: int, width: int, run: int | None = None, rolled: bool = False
+) -> float:
+    """Estimate an element's cycles with `width` lanes along an axis, in runs of its length or of `run`.
+
+    With `rolled`, the innermost loop is over a reduction's terms instead, several at a time.
+    """
     cpu, native = job.target.cpu, native_lanes(job, found)
     run = max(run or found.cuts[axis][-1], 1)
     pieces = (
@@ -48,9 +53,8 @@ def element_cycles(job: Job, found: Survey, axis: int, width: int, run: int | No
         found.masks and found.work < 150 and found.narrowest >= 4 and registers > 1
     )  # LLVM would pack and unpack them
     chained = 1 + (found.work > 24) / registers / 4
-    return (arithmetic * chained + found.scattered(axis) + LOOP_CYCLES / lanes + LOOP_CYCLES / run) * (
-        1 + crowded
-    )
+    loops = LOOP_CYCLES * (0.3 / lanes if rolled else 1 / lanes + 1 / run)
+    return (arithmetic * chained + found.scattered(axis) + loops) * (1 + crowded)
 
 
 def pieces(

@@ -65,7 +65,17 @@ CASES = {
         pooled(random((1, 6, 45, 2)), "max", (3, 3), (1, 2), ONES, first=True),
     ],
     "columns:chunk=256": lambda: [summed(random((2, 301, 530)), 1)],
-    "along": lambda: [summed(random((3, 7, 5003)), (0, 2))],
+    "along:tile=1": lambda: [summed(random((3, 7, 5003)), (0, 2))],
+    "along": lambda: [
+        summed(random((2, 19, 75)), 2),
+        case(acl.max, x := random((70, 45), "int8"), axis=1, gives=x.max(1)),
+        case(acl.argmin, y := random((21, 300), "int16") >> 11, axis=1, gives=y.argmin(1)),
+    ],
+    "split": lambda: [
+        summed(random((3, 7, 5003)), None),
+        summed(random((2, 101, 11)), 1),
+        case(lambda x: acl.max(acl.abs(x)), x := random(999, "int64"), gives=abs(x).max()),
+    ],
     "rows": lambda: [softmax_of_joined(random((5, 7, 19))), softmax_of_joined(random((3, 1111)))],
 }
 

@@ -1,0 +1,95 @@
+"""A long reduction to few outputs: threads share its terms in one kernel, and the next merges their parts."""
+
+import math
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from weakref import WeakSet
+
+import tvm_ffi
+from tvm import ir, te, tirx
+
+from acl_tvm.graph.primitives import Expr, const
+from acl_tvm.graph.tensor import Tensor, compute, reindex
+from acl_tvm.schedules.cpu.folding import Fold
+from acl_tvm.schedules.cpu.nest import THREAD_CYCLES, CpuNest
+from acl_tvm.schedules.cpu.reduction import Along, Columns, Window, finish, survey_reduction
+from acl_tvm.schedules.cpu.walk import native_lanes, points, vectors
+from acl_tvm.schedules.registry import Declined, Job, Knobs, Schedule, best_knobs, register
+
+PARTS = 32  # whatever the threads, so that their number does not change how a sum rounds
+FEW = PARTS // 2
+ROW_BYTES = 4096  # threads that split a shorter row between them spoil each other's prefetching
+_MADE_HERE: WeakSet[Tensor] = WeakSet()
+
+
+def _parts(stage: Tensor, axis: int, first: int, count: int, size: int) -> Tensor:
+    """Define `count` partial results of a stage, each over `size` indices of one axis of its terms."""
+    extents = [size if number == axis else extent for number, extent in enumerate(stage.reduction or ())]
+    spans, body = [te.reduce_axis((0, extent), "k") for extent in extents], stage.body
+
+    def partial(part: Expr, *at: Expr) -> Expr:
+        where = [span.var for span in spans]
+        where[axis] += first + part * size
+        pairs = list(zip([*stage.axes, *(each.var for each in body.axis)], [*at, *where], strict=True))
+
+        def replace(variable: Expr) -> Expr:
+            return next((new for old, new in pairs if old.same_as(variable)), variable)
+
+        term = tvm_ffi.structural_map(body.source[0], (ir.Var, replace))
+        return tirx.Reduce(body.combiner, [term], spans, const(True, "bool"), 0)
+
+    parts = compute(stage.spec.reshaped((count, *stage.shape)), partial)
+    parts.origin = stage.origin
+    _MADE_HERE.add(parts)
+    return parts.store()
+
+
+def _unsplit(job: Job) -> tuple[float, Knobs, Schedule]:
+    """Return the best way to do the job in one kernel, and its cycles."""
+    offers: list[tuple[float, Knobs, Schedule]] = []
+    for schedule in Window(), Columns(), Along():
+        with suppress(Declined):
+            offers.append((*best_knobs(schedule, job, {}), schedule))
+    return min(offers, key=lambda offer: offer[0])
+
+
+@register
+class Split(Schedule):
+    name, backend, family = "split", "cpu", "reduction"
+
+    def space(self, job: Job) -> list[Knobs]:
+        stage, found = job.anchor, survey_reduction(job)
+        if stage in _MADE_HERE:
+            return [{}]
+        if len(stage.body.source) > 1 or len(stage.body.init) or any(len(cuts) > 2 for cuts in found.cuts):
+            raise Declined("it is for a single total, with no borders")
+        if max(stage.reduction or ()) < PARTS or not math.prod(stage.reduction or ()):
+            raise Declined(f"it is for an axis of {PARTS} or more terms")
+        return [{}]
+
+    def cost(self, job: Job, knobs: Knobs) -> float:
+        found, cycles = survey_reduction(job), _unsplit(job)[0]
+        (*outer, length), terms = found.parts[0], math.prod(found.parts[1])
+        one_run = not found.scattered(len(outer)) and length * found.narrowest <= ROW_BYTES
+        few = math.prod(outer) < FEW and one_run if length >= FEW else job.root.size < FEW
+        return cycles * (0.9 if few and terms >= 128 * PARTS and cycles > 4 * THREAD_CYCLES else 1.5)
+
+    def blocks(self, knobs: Knobs) -> Mapping[str, Sequence[int]]:
+        return {"k": [PARTS]}
+
+    def emit(self, job: Job, knobs: Knobs, nest: CpuNest) -> None:
+        stage, found = job.anchor, survey_reduction(job)
+        if stage in _MADE_HERE:  # a request for this schedule reaches the kernels that it adds, too
+            _, knobs, schedule = _unsplit(job)
+            schedule.emit(job, knobs, nest)
+            return
+        axis, extent = next(each for each in enumerate(stage.reduction or ()) if each[1] >= PARTS)
+        count, left = divmod(extent, size := -(-extent // PARTS))
+        parts = [_parts(stage, axis, 0, count, size)]
+        parts += [_parts(stage, axis, extent - left, 1, left)] if left else []
+        *outer, length = shape = found.parts[0]
+        for at in points(nest, [(0, extent) for extent in outer]):
+            for index, lanes in vectors(nest, (0, length), native_lanes(job, found)):
+                fold = Fold(nest, stage, where := reindex([*at, index], shape, stage.shape), lanes, ())
+                totals = [[nest.read(each, [n, *where], lanes)] for each in parts for n in range(each.shape[0])]
+                finish(job, nest, [*at, index], fold.result(fold.combine(*totals)), lanes)
