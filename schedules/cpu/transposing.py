@@ -4,7 +4,6 @@ import math
 from collections.abc import Iterator, Mapping, Sequence
 
 import numpy as np
-from tvm import tirx
 
 from acl_tvm.graph.primitives import Expr
 from acl_tvm.graph.tensor import Tensor, ravel, reindex
@@ -20,6 +19,7 @@ from acl_tvm.spec import Shape, Spec
 
 SQUARE_BYTES = 16  # of a row of a tile
 AHEAD = 8  # rows between a prefetch and the use of its line
+CLASH_BYTES = 512  # rows that lie a multiple of this apart fall into too few sets of a cache
 NARROW = 8  # rows up to this long are unrolled
 
 
@@ -55,14 +55,8 @@ class _Prefetch(Probe):
         self.nest, self.analyzer = nest, nest.analyzer
 
     def load(self, tensor: Tensor, start: Expr, valid: int, count: int) -> Expr:
-        prefetch(self.nest, tensor, start)
+        self.nest.prefetch(tensor, start)
         return super().load(tensor, start, valid, count)
-
-
-def prefetch(nest: CpuNest, tensor: Tensor, position: Expr) -> None:
-    """Ask for an element's cache line. A position outside the tensor does no harm."""
-    line = tirx.address_of(tirx.BufferLoad(nest.buffer(tensor), [nest.lower(position)]))
-    nest.add(tirx.Evaluate(tirx.call_llvm_intrin("void", "llvm.prefetch", line, 0, 3, 1)))
 
 
 class _Turning:
@@ -82,30 +76,31 @@ class _Turning:
                 for row, value in enumerate(self._square(top, rows, left, columns)):
                     self._finish(top + row, left + lanes.index, value, lanes)
 
-    def staged(self, block: Tensor) -> None:
-        """Go through scratch, so that both the reads and the writes follow memory, and can be prefetched."""
+    def staged(self, block: Tensor, prefetch: bool) -> None:
+        """Go through scratch, so that both the reads and the writes follow memory."""
         nest, side, line = self.nest, self.side, LINE_BYTES * self.side // SQUARE_BYTES
         for left, columns in tiles(nest, self.across, self.width, self.wide):
             for top, rows in tiles(nest, self.down, side, self.tall):
                 lanes = nest.lanes(columns, self.width)
                 for row, value in enumerate(self._square(top, rows, left, columns)):
-                    nest.write(
-                        block, [top + row - self.tall[0], left + lanes.index - self.wide[0]], value, lanes
-                    )
-                for n in (
-                    range(0, self.width, line // side) if self.stage.free else ()
-                ):  # a share of the lines each turn
-                    ahead = self._place(top, left + max(self.width, AHEAD) + n + top // side % (line // side))
-                    _Prefetch(self.job, nest).read(self.stage, reindex(ahead, self.shape, self.stage.shape))
+                    at = top + row - self.tall[0], left + lanes.index - self.wide[0]
+                    nest.write(block, at, value, lanes)
+                if prefetch and self.stage.free:
+                    self._fetch_ahead(top, left + max(self.width, AHEAD))
         for row, _ in tiles(nest, self.down, 1, self.tall):
             for column, lanes in vectors(nest, self.across, line, self.wide):
                 value = nest.read(block, [row - self.tall[0], column - self.wide[0]], lanes)
                 self._finish(row, column, value, lanes)
-                prefetch(
-                    nest,
-                    nest.output,
-                    nest.at_lane(ravel(self._place(row + AHEAD, column), self.shape), lanes, 0),
-                )
+                if prefetch:
+                    ahead = ravel(self._place(row + AHEAD, column), self.shape)
+                    nest.prefetch(nest.output, nest.at_lane(ahead, lanes, 0))
+
+    def _fetch_ahead(self, top: Expr, left: Expr) -> None:
+        """A line serves several tiles, so each one fetches its share of the columns from `left` on."""
+        turns = LINE_BYTES // SQUARE_BYTES
+        for column in range(0, self.width, turns):
+            at = self._place(top, left + column + top // self.side % turns)
+            _Prefetch(self.job, self.nest).read(self.stage, reindex(at, self.shape, self.stage.shape))
 
     def _place(self, row: Expr, column: Expr) -> list[Expr]:
         return [*self.outer[: self.axis], row, *self.outer[self.axis :], column]
@@ -141,34 +136,47 @@ class Transposing(Schedule):
 
     def space(self, job: Job) -> Iterator[Knobs]:
         line = LINE_BYTES // np.dtype(_subject(job)[0].dtype).itemsize
-        yield {"block": 4 * line, "staged": False}
+        yield {"block": 4 * line, "staged": False, "prefetch": False}
         if all(len(cuts) == 2 for cuts in survey_map(job).cuts):
-            yield from ({"block": block, "staged": True} for block in (max(128, 4 * line), 64))
+            large = max(128, 4 * line)
+            for block, prefetch in (64, False), (large, True), (large, False), (64, True):
+                yield {"block": block, "staged": True, "prefetch": prefetch}
 
     def cost(self, job: Job, knobs: Knobs) -> float:
         (stage, axis), found, cpu = _subject(job), survey_map(job), job.target.cpu
-        side, extents = _side(stage), (found.parts[0][axis], found.parts[0][-1])
-        filled = math.prod(-(-extent // side) * side / extent for extent in extents)
+        side, shape = _side(stage), found.parts[0]
+        filled = math.prod(-(-extent // side) * side / extent for extent in (shape[axis], shape[-1]))
         work = (found.work / cpu.vector_bytes + side.bit_length() / side) / cpu.vector_pipes
-        distant = 2 * job.root.spec.nbytes > 2 * cpu.l2_bytes
-        return job.root.size * filled * work * (1 if knobs["staged"] == distant else 1.3)
+        # Prefetching pays beyond the last cache, which is far larger on x86 than on a board.
+        distant = job.root.spec.nbytes > cpu.l2_bytes * (32 if cpu.arch == "x86_64" else 2)
+        steps = [math.prod(shape[axis + 1 :]), *(load[-1] or 1 for load in found.loads)]
+        clashes = any(step * SQUARE_BYTES // side % CLASH_BYTES == 0 for step in steps)
+        staged = distant or (clashes and job.root.spec.nbytes > cpu.l2_bytes // 2)
+        suits = (knobs["staged"], knobs["prefetch"]) == (staged, distant)
+        return job.root.size * filled * work * (1 if suits else 1.3)
 
     def blocks(self, knobs: Knobs) -> Mapping[str, Sequence[int]]:
-        return {"m": [4, knobs["block"]], "n": [4, knobs["block"]]}
+        return {"m": [4, knobs["block"]], "n": [4, 64, max(knobs["block"], 128)]}
 
     def emit(self, job: Job, knobs: Knobs, nest: CpuNest) -> None:
         (stage, axis), shape, size = _subject(job), survey_map(job).parts[0], knobs["block"]
-        counts = [*shape[:axis], *shape[axis + 1 : -1], -(-shape[axis] // size), -(-shape[-1] // size)]
+        length = max(size, 128) if knobs["staged"] else 64
+        counts = -(-shape[axis] // size), -(-shape[-1] // length)
+        # Left to the hardware's prefetcher, staged blocks do better in the order of the source.
+        order = -1 if knobs["staged"] and not knobs["prefetch"] else 1
         # A line of padding spreads the rows of a block over the sets of the cache.
-        spec = Spec((min(size, shape[axis]), min(size, shape[-1]) + 4 * _side(stage)), stage.dtype)
+        spec = Spec((min(size, shape[axis]), min(length, shape[-1]) + 4 * _side(stage)), stage.dtype)
         block = nest.scratch(spec) if knobs["staged"] else None
-        for spans in pieces(job, nest, counts, self.cost(job, knobs)):
-            for *outer, down, across in points(nest, spans):
-                turning = _Turning(job, nest, outer, *((at * size, at * size + size) for at in (down, across)))
+        blocks = [*shape[:axis], *shape[axis + 1 : -1], *counts[::order]]
+        for spans in pieces(job, nest, blocks, self.cost(job, knobs)):
+            for at in points(nest, spans):
+                down, across = at[-2:][::order]
+                tall, wide = (down * size, down * size + size), (across * length, across * length + length)
+                turning = _Turning(job, nest, at[:-2], tall, wide)
                 if block is None:
                     turning.direct()
                 else:
-                    turning.staged(block)
+                    turning.staged(block, knobs["prefetch"])
 
 
 @register

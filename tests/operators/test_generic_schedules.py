@@ -55,6 +55,7 @@ CASES = {
     ],
     "transposing:staged=false": lambda: [rearranged(random((67, 2, 70)), (2, 1, 0), 1)],
     "transposing:staged=true,block=64": lambda: [mixed(random((70, 131))), mixed(random((67, 85), "int8"))],
+    "transposing:prefetch=true": lambda: [mixed(random((150, 131))), mixed(random((67, 285), "int16"))],
     "interleaving": lambda: [
         rearranged(random((3, 2, 75), "uint8"), (1, 2, 0), 1),
         softmax_of_joined(random((41, 3))),
