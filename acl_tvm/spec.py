@@ -219,3 +219,7 @@ def frozen_copy(array: Array) -> Array:
     copy = aligned_empty(array.shape, array.dtype.name)
     copy[...], copy.flags.writeable = array, False
     return copy
+
+
+def ceil_div(a: int, b: int) -> int:
+    return -(-a // b)

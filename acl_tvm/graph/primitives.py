@@ -62,6 +62,13 @@ def clamp(x: Expr, low: float, high: float) -> Expr:
     return tirx.min(tirx.max(x, const(low, dtype_of(x))), const(high, dtype_of(x)))
 
 
+def clamp_to(x: Expr, low: int, high: int) -> Expr:
+    """Clamp an integer, leaving out a bound that its type already keeps."""
+    limits = np.iinfo(dtype := dtype_of(x))
+    x = tirx.max(x, const(low, dtype)) if low > limits.min else x
+    return tirx.min(x, const(high, dtype)) if high < limits.max else x
+
+
 def saturate(x: Expr, dtype: str) -> Expr:
     """Convert an integer to another integer type, clamping it to that type's range."""
     source, limits = np.iinfo(dtype_of(x)), np.iinfo(dtype)

@@ -67,7 +67,8 @@ class Tensor:
         self.pattern: Pattern | None = None
         self.viewed: Tensor | None = None  # the tensor whose bytes this one reshapes
         self.order: Shape | None = None  # of its axes in its one reader, which then still counts as elementwise
-        self.reach: Array | None = None  # a bound on its magnitude, for each index of the last axis
+        self.reach: Array | None = None  # the least and the most that it holds at each index of the last axis
+        self.staircase: Any = None  # of a stage that requantizes sums
         self.stored = True  # in memory, as opposed to computed where it is read
         self.constant = False  # known at build time
         self.image: Image | None = None

@@ -1,5 +1,6 @@
 """What products and convolutions share: their operand types, their accumulators and their last stage."""
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -46,23 +47,26 @@ class Accumulation:
         self.reach, weights = None, _values(w)
         if self.dtype == "int32" and weights is not None and channel_axis is not None:
             others = tuple(axis for axis in range(w.ndim) if axis != channel_axis)
-            self.reach = _largest(x.spec) * np.abs(weights.astype("int16") - w.spec.zero_point).sum(
-                others, "int64"
-            )
+            centred, limits = weights.astype("int16") - w.spec.zero_point, np.iinfo(x.dtype)
+            negative, positive = (side(centred, 0).sum(others, "int64") for side in (np.minimum, np.maximum))
+            ends = np.array([[limits.min], [limits.max]]) - x.spec.zero_point
+            self.reach = ends * positive + ends[::-1] * negative
 
     def check_bias(self, name: str, bias: Tensor) -> None:
         check_type(name, bias, ("int32",) if self.dtype == "int32" else tuple({self.x.dtype: 0, "float32": 0}))
         if self.dtype == "int32" and bias.spec.zero_point:
             raise Error(f"{name} has zero point {bias.spec.zero_point}, but an int32 bias must have 0")
         values = _values(bias) if self.dtype == "int32" and bias.size else None
-        if values is None:
-            self.reach = None
+        if values is not None and (magnitude := np.abs(values.astype("int64")).max()) + self.largest >= 2**31:
+            raise Error(f"{name} reaches {magnitude}, which with the products could overflow int32")
+
+    def add_bias(self, bias: Tensor | None) -> None:
+        """Take into the reach a bias that the sums will hold. Its last axis, if any, is the channel."""
+        if bias is None or self.reach is None:
             return
-        magnitudes = np.abs(values.astype("int64")).max(tuple(range(bias.ndim - 1)))
-        if magnitudes.max() + self.largest >= 2**31:
-            raise Error(f"{name} reaches {magnitudes.max()}, which with the products could overflow int32")
-        if self.reach is not None:
-            self.reach = self.reach + (magnitudes if magnitudes.shape == self.reach.shape else magnitudes.max())
+        rows = _values(view(bias, (math.prod(bias.shape[:-1]), math.prod(bias.shape[-1:]))))
+        known = rows is not None and rows.size and rows.shape[1] in (1, self.reach.shape[1])
+        self.reach = self.reach + np.stack([rows.min(0), rows.max(0)]) if known and rows is not None else None
 
     def channel_bias(self, bias: Tensor | None, channels: int) -> Tensor | None:
         """Return a bias of one value a channel, in the accumulator's type."""
@@ -71,6 +75,10 @@ class Accumulation:
         self.check_bias("bias", bias)
         if bias.shape != (channels,):
             raise Error(f"bias has shape {bias.shape}, but must be ({channels},): one for each output channel")
+        self.add_bias(bias)
+        return self.widened(bias)
+
+    def widened(self, bias: Tensor) -> Tensor:
         return compute(Spec(bias.shape, self.dtype), lambda channel: factor(bias, channel))
 
     def result(
@@ -80,6 +88,7 @@ class Accumulation:
         bounds = bounds_of(activation)
         if out_scale is None and np.any(out_zero_point):
             raise Error(f"out_zero_point={out_zero_point!r} needs out_scale")
+        sums.reach = self.reach
         if self.dtype == "float32":
             if out_scale is not None:
                 raise Error(
@@ -93,7 +102,6 @@ class Accumulation:
                     f"activation={activation!r} on 8-bit operands needs out_scale; without it sums are int32"
                 )
             if self._type(out_dtype, "int32", ("int32", *FLOATS)) == "int32":
-                sums.reach = self.reach
                 return sums
             spec = Spec(sums.shape, out_dtype)
         else:
@@ -119,7 +127,9 @@ class Accumulation:
             stored_bounds(bounds, spec),
             self.reach,
         )
-        return compute(spec, lambda *indices: requantize(sums(*indices), indices[-1]))
+        return requantize.staircase(sums).describe(
+            compute(spec, lambda *indices: requantize(sums(*indices), indices[-1]))
+        )
 
     @staticmethod
     def _type(out_dtype: Any, default: str, accepted: Sequence[str]) -> str:

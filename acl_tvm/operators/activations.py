@@ -9,12 +9,11 @@ import numpy as np
 from tvm import tirx
 
 from acl_tvm.errors import Error, one_of
-from acl_tvm.graph.primitives import Expr, clamp, const, fma, let
+from acl_tvm.graph.primitives import Expr, clamp, clamp_to, const, fma, let
 from acl_tvm.graph.tensor import Tensor, compute
 from acl_tvm.operators import elementary
 from acl_tvm.operators.calling import operator
 from acl_tvm.operators.checks import number
-from acl_tvm.operators.fixed_point import clamp_to
 from acl_tvm.operators.results import (
     Bounds,
     Wanted,

@@ -10,13 +10,12 @@ from typing import Any
 from tvm import tirx
 
 from acl_tvm.errors import Error, one_of
-from acl_tvm.graph.primitives import Expr, const, fma, let, offset_and_narrow, saturate
+from acl_tvm.graph.primitives import Expr, clamp_to, const, fma, let, offset_and_narrow, saturate
 from acl_tvm.graph.tensor import Tensor, broadcast_index, compute
 from acl_tvm.operators import elementary, integers
 from acl_tvm.operators.activations import activate, bounds_of, stored_bounds
 from acl_tvm.operators.calling import operator
 from acl_tvm.operators.checks import broadcast_shape, number
-from acl_tvm.operators.fixed_point import clamp_to
 from acl_tvm.operators.integers import Operation
 from acl_tvm.operators.results import (
     Bounds,

@@ -1,14 +1,15 @@
 """ACL's fixed-point scaling of int32, which gives the same bits on every target."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import numpy as np
-from tvm import tirx
 
 from acl_tvm.errors import Error
 from acl_tvm.graph.primitives import (
     Expr,
+    clamp_to,
     const,
     high_multiply,
     let,
@@ -17,7 +18,8 @@ from acl_tvm.graph.primitives import (
     saturate,
     saturating_shift,
 )
-from acl_tvm.graph.tensor import constant
+from acl_tvm.graph.staircase import Staircase
+from acl_tvm.graph.tensor import Tensor, constant
 from acl_tvm.spec import BYTES, Array
 
 
@@ -52,12 +54,11 @@ class Requantizer:
         bounds: tuple[int, int],
         reach: Array | None = None,
     ) -> None:
-        """`reach` bounds the magnitude of x in each channel, where that is known."""
+        """`reach` is the least and the most that x is in each channel, where that is known."""
         self.zero_point, self.dtype, self.bounds = zero_point, dtype, bounds
+        self.multiplier, self.slopes = (q, shift), q / 2.0 ** (31 + shift)
         # A result that is sure to fit 16 bits narrows without saturating, in half the instructions.
-        self.fits = (
-            reach is not None and dtype in BYTES and bool((reach * (q / 2.0 ** (31 + shift)) < 32000).all())
-        )
+        self.fits = reach is not None and dtype in BYTES and bool((abs(reach) * self.slopes < 32000).all())
         # Otherwise an 8-bit result can take most of the shift while it narrows, and round in 16 bits. What
         # saturates there is out of range anyway.
         right, early = np.maximum(shift, 0), min(int(shift.min(initial=31)) - 1, 16)
@@ -84,9 +85,14 @@ class Requantizer:
         x = rounding_shift(x, right).astype("int16") if self.fits else rounding_shift(x, right)
         return clamp_to(offset_and_narrow(x, self.zero_point, self.dtype), *self.bounds)
 
+    def staircase(self, sums: Tensor) -> Staircase:
+        return Staircase(
+            sums, self.slopes, partial(scaled_steps, *self.multiplier), self.zero_point, self.bounds
+        )
 
-def clamp_to(x: Expr, low: int, high: int) -> Expr:
-    """Clamp an integer, leaving out a bound that its type already keeps."""
-    limits = np.iinfo(dtype := str(x.ty.dtype))
-    x = tirx.max(x, const(low, dtype)) if low > limits.min else x
-    return tirx.min(x, const(high, dtype)) if high < limits.max else x
+
+def scaled_steps(q: Array, shift: Array, x: Array) -> Array:
+    """REQ(x, q, shift) of an int64 array, for reasoning about a kernel while it is built."""
+    left, right = (np.maximum(amount, 0).astype("int64") for amount in (-shift, shift))
+    high = (np.clip(x << left, -(2**31), 2**31 - 1) * q + 2**30) >> 31
+    return (high + (1 << right >> 1) - ((high < 0) & (right > 0))) >> right

@@ -94,12 +94,14 @@ def gemm(
     if input_as_3d:
         a = view(a, (*a.shape[:-3], a.shape[-3] * a.shape[-2], a.shape[-1]))
     columns = b.shape[-1]
-    if c is not None:
-        kind.check_bias("c", c)
     # One row of c is where the accumulators start, which costs nothing.
     starts = c is not None and alpha == beta == 1 and c.size == columns and c.shape[-1:] == (columns,)
     starts = starts and c is not None and c.ndim <= 2 and (c.constant or c.dtype == kind.dtype)
-    sums = multiply(a, b, _start(c, kind) if starts and c is not None else None)
+    if c is not None:
+        kind.check_bias("c", c)
+        kind.add_bias(c if beta else None)
+    start = kind.widened(view(per_tensor(c), (c.size,))) if starts and c is not None else None
+    sums = multiply(a, b, start)
     if output_depth is not None:
         *batch, rows, _ = sums.shape
         if rows % whole("output_depth", output_depth, 1):
@@ -168,7 +170,3 @@ def fully_connected(
     return kind.result(
         view(sums, (*x.shape[:split], channels)), activation, out_scale, out_zero_point, out_dtype
     )
-
-
-def _start(c: Tensor, kind: Accumulation) -> Tensor | None:
-    return kind.channel_bias(view(per_tensor(c), (c.size,)), c.size)

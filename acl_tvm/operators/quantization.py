@@ -6,11 +6,11 @@ import numpy as np
 from tvm import tirx
 
 from acl_tvm.errors import Error, one_of
-from acl_tvm.graph.primitives import Expr, let, offset_and_narrow, round_to_int, saturate
+from acl_tvm.graph.primitives import Expr, clamp_to, let, offset_and_narrow, round_to_int, saturate
 from acl_tvm.graph.tensor import Tensor, broadcast_index, compute, compute_real
 from acl_tvm.operators.calling import operator
 from acl_tvm.operators.checks import broadcast_shape, check_type, whole
-from acl_tvm.operators.fixed_point import Requantizer, clamp_to, per_channel, quantize_multiplier
+from acl_tvm.operators.fixed_point import Requantizer, per_channel, quantize_multiplier
 from acl_tvm.spec import BYTES, FLOATS, Array, Spec, dtype_name
 
 
@@ -143,7 +143,8 @@ def output_stage(
         steps = let(total.astype("float32") * factor(column) + float(offset), round_away)
         return clamp_to(offset_and_narrow(round_to_int(steps), 0, dtype), low, high)
 
-    return compute(Spec(x.shape, dtype), scaled)
+    stage = compute(Spec(x.shape, dtype), scaled)
+    return scale.staircase(x).describe(stage) if kind == "fixed_point" and bias is None else stage
 
 
 def round_away(x: Expr) -> Expr:

@@ -12,7 +12,8 @@ from acl_tvm.graph.tensor import Tensor, unravel
 from acl_tvm.schedules.cpu import operands
 from acl_tvm.schedules.cpu.nest import CpuNest
 from acl_tvm.schedules.cpu.packing import pack_along_k, pack_along_p, panels, prefetch_next
-from acl_tvm.schedules.cpu.plan import Plan, ceil_div
+from acl_tvm.schedules.cpu.plan import Plan
+from acl_tvm.schedules.cpu.ramps import finish, ramp_of
 from acl_tvm.schedules.cpu.tile import Tile
 from acl_tvm.schedules.cpu.units import converted
 from acl_tvm.schedules.evaluation import Lanes
@@ -20,7 +21,7 @@ from acl_tvm.schedules.offsets import offsets
 from acl_tvm.schedules.probe import stride
 from acl_tvm.schedules.registry import Job
 from acl_tvm.schedules.statements import as_index
-from acl_tvm.spec import Spec
+from acl_tvm.spec import Spec, ceil_div
 
 PLAIN_EPILOGUE = 6  # instructions; a longer one brings constants of its own
 UNROLLED_MULTIPLIES = 256  # a shorter K has no loop
@@ -65,6 +66,9 @@ class Core:
         self.reads_past = False  # whether `elements` has room for whole vectors at the end of a run
         self.rhs = converted(product.rhs, unit.rhs, centred=True)
         self.bias, self.row_terms = offsets(product, self.lhs.spec.zero_point, self.rhs.spec.zero_point)
+        self.ramp = ramp_of(self.job)
+        if self.ramp:
+            self.bias = self.ramp.start(self.bias, self.job.anchor.shape[::2])
         if plan.rhs == "packed":
             self.rhs = panels(self.rhs, plan.columns, unit.depth, plan.problem.runs)
         elif plan.rhs == "narrow":
@@ -196,8 +200,13 @@ class Core:
                 tile.save(self.sums, slot)
                 continue
             row_term = None if row_terms is None else lambda row: nest.read(row_terms, (z, m + row))
-            for row, column, value, lanes in tile.results(self.job.root.dtype, row_term):
-                nest.finish(self.job.anchor, (z, m + row, n + column), value, lanes)
+            results = tile.results(self.job.root.dtype, row_term)
+            finish(
+                nest,
+                self.job,
+                self.ramp,
+                (((z, m + row, n + at), sums, lanes) for row, at, sums, lanes in results),
+            )
 
     def _put(self, slot: Expr, run: Expr, outer: Expr, position: Expr, value: Expr, lanes: Lanes) -> None:
         self.nest.write(self.strip, (slot, run, outer, position), value, lanes)

@@ -8,7 +8,7 @@ import math
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, partial
 
 import numpy as np
 from tvm import te, tirx
@@ -17,13 +17,13 @@ from acl_tvm.graph.patterns import Sweep
 from acl_tvm.graph.primitives import Expr, const
 from acl_tvm.graph.tensor import Tensor, compute, inside, unravel
 from acl_tvm.schedules.cpu.nest import CpuNest, threads_for
-from acl_tvm.schedules.cpu.plan import ceil_div
+from acl_tvm.schedules.cpu.ramps import Result, finish, ramp_of
 from acl_tvm.schedules.cpu.units import Unit, converted, units_for
 from acl_tvm.schedules.evaluation import Evaluation, Lanes
 from acl_tvm.schedules.probe import stride
 from acl_tvm.schedules.registry import Declined, Job, Knobs, Schedule, register
 from acl_tvm.schedules.statements import as_index
-from acl_tvm.spec import Spec
+from acl_tvm.spec import Spec, ceil_div
 
 MAX_MULTIPLIES = 300  # in a tile, which is unrolled
 SETS, WAYS = 128, 4  # of the smallest L1 among the cores
@@ -187,6 +187,9 @@ class Kernel(Shape):
         nest, unit, (batches, height, _, channels) = self.nest, self.unit, self.job.anchor.shape
         self.image = converted(self._channels_in_order(), unit.lhs, centred=True)
         self.weights, self.start = self._constants()
+        self.ramp = ramp_of(self.job)
+        if self.ramp:
+            self.start = self.ramp.start(self.start, (channels,))
         bands = ceil_div(height, self.rows)
         for task in nest.tasks(batches * bands, threads_for(self.job, self.cycles())):
             batch, band = map(nest.let, unravel(task, (batches, bands)))
@@ -262,6 +265,10 @@ class Kernel(Shape):
                 self.weights, (channel // lanes.count, phase, dy, block, vector * quad.count + quad.index), quad
             )
 
+        def result(row: int, pixel: int) -> Result:
+            value = nest.concatenate([sums.pop((row, pixel, vector)) for vector in vectors], lanes.count)
+            return (batch, y + row, x + pixel, channel + lanes.index), value, lanes
+
         weight_for: Callable[..., Expr] = cache(weight) if self.holds_weights() else weight
         for line in sorted(users):
             cells = self._line(batch, down.cell(y, 0) + line, x, width, channel, lanes)
@@ -282,13 +289,8 @@ class Kernel(Shape):
                             sums[key] = nest.pinned(
                                 unit.multiply(nest, sums[key], factor, cells[cell][vector], None)
                             )
-                    for pixel in range(width if dy == down.size - 1 else 0):
-                        value = nest.concatenate(
-                            [sums.pop((row, pixel, vector)) for vector in vectors], lanes.count
-                        )
-                        nest.finish(
-                            self.job.anchor, (batch, y + row, x + pixel, channel + lanes.index), value, lanes
-                        )
+                    if dy == down.size - 1:
+                        finish(nest, self.job, self.ramp, map(partial(result, row), range(width)))
 
     def _first(self, channel: Expr, lanes: Lanes, vector: int) -> Expr:
         nest, unit = self.nest, self.unit

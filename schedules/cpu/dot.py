@@ -9,11 +9,12 @@ from acl_tvm.graph.primitives import Expr, lanes_of
 from acl_tvm.graph.tensor import Tensor, compute, unravel
 from acl_tvm.schedules.cpu.nest import THREAD_CYCLES, CpuNest, threads_for
 from acl_tvm.schedules.cpu.operands import along_k
-from acl_tvm.schedules.cpu.plan import FROM_L2, FROM_MEMORY, ceil_div
+from acl_tvm.schedules.cpu.plan import FROM_L2, FROM_MEMORY
 from acl_tvm.schedules.cpu.units import Unit, converted, units_for
 from acl_tvm.schedules.offsets import offsets
 from acl_tvm.schedules.probe import stride
 from acl_tvm.schedules.registry import Job, Knobs, Schedule, register
+from acl_tvm.spec import ceil_div
 
 TILES = ((1, 1), (1, 4), (1, 8), (2, 4), (3, 4), (4, 4), (4, 1), (8, 1), (4, 2), (8, 2), (4, 3))
 ACCUMULATORS = 8  # enough to hide the latency of a multiply-add; a smaller tile splits K among several

@@ -122,6 +122,11 @@ class CpuNest(Nest):
         if "sve" in self.features:  # whose registers a fixed vector cannot name
             self.barrier()
             return value
+        if (count := lanes_of(value)) > (each := 8 * self.cpu.vector_bytes // value.ty.dtype.bits):
+            pieces = [self.shuffle([value], range(first, first + each)) for first in range(0, count, each)]
+            return self.concatenate([self.pinned(piece) for piece in pieces])
+        if count * value.ty.dtype.bits < 128:
+            return value
         dtype, kind = str(value.ty.dtype), "w" if self.cpu.arch == "aarch64" else "v"
         vector = f"<{lanes_of(value)} x {LLVM_TYPES[dtype_of(value)]}>"
         self.imports[PIN.format(vector=vector, name=f"pin_{dtype}", kind=kind)] = None

@@ -10,10 +10,11 @@ from acl_tvm.graph.primitives import Expr, const, dtype_of, lanes_of, storage
 from acl_tvm.graph.tensor import Pattern, Tensor, compute, ravel
 from acl_tvm.schedules.cpu.nest import LINE_BYTES, CpuNest, threads_for
 from acl_tvm.schedules.cpu.operands import Elements, along_k, along_p, transposed
-from acl_tvm.schedules.cpu.plan import Plan, ceil_div
+from acl_tvm.schedules.cpu.plan import Plan
 from acl_tvm.schedules.evaluation import Lanes
 from acl_tvm.schedules.probe import stride
 from acl_tvm.schedules.registry import Job, Knobs, Schedule, register
+from acl_tvm.spec import ceil_div
 
 Put = Callable[[Expr, Expr, Expr, Lanes], None]  # (step, position in the step, value, lanes)
 

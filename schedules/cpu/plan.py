@@ -7,15 +7,12 @@ from typing import Literal, NamedTuple
 
 from acl_tvm.schedules.cpu.nest import LINE_BYTES, THREAD_CYCLES
 from acl_tvm.schedules.cpu.units import Unit
+from acl_tvm.spec import ceil_div
 from acl_tvm.targets.description import Cpu
 
 # Cycles for a byte that comes from L2 and from beyond it. Prefetching hides most of their latency.
 FROM_L2, FROM_MEMORY = 1 / 160, 1 / 24
 WAY_BYTES = 4096  # rows this far apart compete for one set of L1
-
-
-def ceil_div(a: int, b: int) -> int:
-    return -(-a // b)
 
 
 def evened(extent: int, block: int) -> int:

@@ -15,13 +15,13 @@ from acl_tvm.schedules.cpu import operands
 from acl_tvm.schedules.cpu.gemm import block_settings
 from acl_tvm.schedules.cpu.nest import THREAD_CYCLES, CpuNest
 from acl_tvm.schedules.cpu.packing import panels, prefetch_next
-from acl_tvm.schedules.cpu.plan import FROM_L2, FROM_MEMORY, Plan, Problem, ceil_div
+from acl_tvm.schedules.cpu.plan import FROM_L2, FROM_MEMORY, Plan, Problem
 from acl_tvm.schedules.cpu.tile import Tile
 from acl_tvm.schedules.cpu.units import FMLA, converted
 from acl_tvm.schedules.evaluation import Lanes
 from acl_tvm.schedules.registry import Job, Knobs, Schedule, matching, register
 from acl_tvm.schedules.statements import as_index
-from acl_tvm.spec import Spec
+from acl_tvm.spec import Spec, ceil_div
 
 BLOCKS = {"row_block": (0, 1, 2, 3, 4, 6, 8, 16), "column_block": (0, 1, 2, 4, 8, 16)}
 CHUNK = 8  # vectors of channels that go through both passes of a transform together, within L1

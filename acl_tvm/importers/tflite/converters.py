@@ -12,7 +12,7 @@ import acl_tvm as acl
 from acl_tvm.importers import layers, operations, values
 from acl_tvm.importers.nodes import Node, Table
 from acl_tvm.importers.operations import apply
-from acl_tvm.importers.tflite import integers
+from acl_tvm.importers.tflite import integers, sums
 from acl_tvm.importers.values import Value, arranged, known, number, numbers, real, reshape, transpose
 
 TABLE = Table()
@@ -76,7 +76,7 @@ def select(condition: Any, a: Any, b: Any) -> Value:
 @converts("ADD", "SUB")
 def add(a: Any, b: Any, *, node: Node) -> Value:
     total = operations.add(a, b) if node.kind == "ADD" else apply("subtract", a, b)
-    return integers.exact(total, integers.add, a, b, sign=1 if node.kind == "ADD" else -1)
+    return integers.exact(total, sums.add, a, b, sign=1 if node.kind == "ADD" else -1)
 
 
 @converts("MUL")

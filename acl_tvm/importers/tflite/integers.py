@@ -16,7 +16,6 @@ from acl_tvm.spec import BYTES, Array, Spec
 if TYPE_CHECKING:
     from acl_tvm.graph.tensor import Tensor
 
-HEADROOM = 20  # the bits by which a sum shifts its operands up
 TIE_BREAK = 1 + 2**-20  # moves a half away from zero, and no other mean of up to 2000 bytes past a half
 
 
@@ -67,37 +66,16 @@ def exact(value: Value, requantized: Any, *operands: Any, **options: Any) -> Val
     return replace(value, requantized=lambda spec, steps: requantized(spec, steps, *tensors, **options))
 
 
-def _centred(x: Any) -> Any:
+def centred(x: Any) -> Any:
     from acl_tvm.graph.tensor import compute
 
     tensor = labelled(x, x.spec)
     return compute(Spec(x.shape, "int32"), lambda *at: tensor(*at).astype("int32") - x.spec.zero_point)
 
 
-def add(spec: Spec, steps: Steps, a: Any, b: Any, sign: int) -> "Tensor":
-    from acl_tvm.graph.primitives import Expr, high_multiply, let, rounding_shift
-    from acl_tvm.graph.tensor import compute
-
-    common = 2 * max(a.spec.scale, b.spec.scale)
-
-    def term(x: Any) -> Any:
-        centred, (q, shift) = _centred(x), (each.item() for each in fixed_point(x.spec.scale / common))
-
-        def rescaled(*at: Expr) -> Expr:
-            if x.spec.scale * 2 == common:
-                return centred(*at) << (HEADROOM - 1)
-            product = high_multiply(centred(*at) << HEADROOM, q)
-            return let(product, lambda x: rounding_shift(x + (x >> 31), -shift)) if shift else product
-
-        return compute(centred.spec, rescaled)
-
-    total = (acl.add if sign > 0 else acl.subtract)(term(a), term(b))
-    return scaled(total, *fixed_point(common / 2**HEADROOM / float(step(spec))), spec, steps)
-
-
 def multiply(spec: Spec, steps: Steps, a: Any, b: Any) -> "Tensor":
     ratio = step(a.spec) * step(b.spec) / step(spec)
-    return scaled(acl.multiply(_centred(a), _centred(b)), *fixed_point(float(ratio)), spec, steps)
+    return scaled(acl.multiply(centred(a), centred(b)), *fixed_point(float(ratio)), spec, steps)
 
 
 def mean(spec: Spec, steps: Steps, x: Any, axes: list[int]) -> "Tensor":
@@ -116,7 +94,7 @@ def average(spec: Spec, steps: Steps, x: Any, **window: Any) -> "Tensor":
 
 
 def rescale(spec: Spec, steps: Steps, x: Any) -> "Tensor":
-    return scaled(_centred(x), *fixed_point(x.spec.scale / float(step(spec))), spec, steps)
+    return scaled(centred(x), *fixed_point(x.spec.scale / float(step(spec))), spec, steps)
 
 
 def quantize(spec: Spec, steps: Steps, x: Any) -> "Tensor":
@@ -131,8 +109,8 @@ def quantize(spec: Spec, steps: Steps, x: Any) -> "Tensor":
 
 def leaky_relu(spec: Spec, steps: Steps, x: Any, alpha: float) -> "Tensor":
     ratios = step(x.spec) * np.array([1, alpha], "float32") / step(spec)
-    sides = (scaled(_centred(x), *fixed_point(float(ratio)), spec, steps) for ratio in ratios)
-    return acl.select(acl.greater_equal(_centred(x), 0), *sides)
+    sides = (scaled(centred(x), *fixed_point(float(ratio)), spec, steps) for ratio in ratios)
+    return acl.select(acl.greater_equal(centred(x), 0), *sides)
 
 
 def hard_swish(spec: Spec, steps: Steps, x: Any) -> "Tensor":
