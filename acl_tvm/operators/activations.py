@@ -46,10 +46,6 @@ class Curve(NamedTuple):
     bounds: Callable[..., Bounds | None] = lambda *_: None
 
 
-def _gelu(x: Expr) -> Expr:
-    return let(tirx.max(x, -6.0) * 0.5, lambda half: fma(half, elementary.erf(x * math.sqrt(0.5)), half))
-
-
 def _gelu_tanh(x: Expr) -> Expr:
     twice = math.sqrt(8 / math.pi)  # (1 + tanh(u)) / 2 is sigmoid(2 * u)
     return x * elementary.sigmoid(x * fma(x * x, 0.044715 * twice, twice))
@@ -91,7 +87,7 @@ KINDS: dict[str, Clamp | Curve] = {
     "swish": Curve((1.0,), lambda x, a: x * elementary.sigmoid(scaled(x, a))),
     "hard_swish": Curve((), lambda x: x * _hard_sigmoid(x, 1 / 6, 0.5)),
     "hard_sigmoid": Curve((1 / 6, 0.5), _hard_sigmoid, lambda *_: (0.0, 1.0)),
-    "gelu": Curve((), _gelu),
+    "gelu": Curve((), elementary.gelu),
     "gelu_tanh": Curve((), _gelu_tanh),
     "abs": Curve((), tirx.abs, lambda size: (0.0, size)),
     "square": Curve((), lambda x: x * x, lambda size: (0.0, size * size)),

@@ -13,6 +13,7 @@ from acl_tvm.graph.primitives import Expr, clamp, const, decode, fma, let, round
 from acl_tvm.graph.tensor import Tensor, compute, compute_real
 from acl_tvm.operators.calling import OPERATORS, operator
 from acl_tvm.operators.checks import number, whole
+from acl_tvm.operators.elementary import WHOLE
 from acl_tvm.operators.logic import truth
 from acl_tvm.operators.results import real_stage
 from acl_tvm.spec import FLOATS, INTEGERS, MAX_ELEMENTS, Spec, dtype_name
@@ -32,6 +33,8 @@ def cast(x: Tensor, dtype: Any, *, saturate: bool = True, shift: int = 0) -> Ten
         element = decode(source, x(*at))
         if spec.dtype == "bool":
             return truth(element)
+        if spec.dtype in FLOATS and x.dtype in ("int8", "uint8", "int16", "uint16"):
+            return _floated(element)
         if spec.dtype in FLOATS or x.dtype == "bool":
             return element.astype("uint8" if x.dtype == "bool" else element.ty.dtype)
         if x.dtype in FLOATS:
@@ -43,6 +46,15 @@ def cast(x: Tensor, dtype: Any, *, saturate: bool = True, shift: int = 0) -> Ten
     if spec.dtype in FLOATS:
         return compute_real(spec, lambda *at: converted(*at).astype("float32"))
     return compute(spec, lambda *at: converted(*at).astype(spec.dtype))
+
+
+def _floated(x: Expr) -> Expr:
+    """Convert up to 16 bits by adding them to a mantissa. NEON converts at half the rate that it adds."""
+    limits = np.iinfo(dtype := primitives.dtype_of(x))
+    middle = (limits.min + limits.max + 1) // 2  # signed, or LLVM widens by slow table look-ups
+    signed = (x ^ const(middle, dtype)).astype(f"int{limits.bits}")
+    bits = signed.astype("int32") + np.float32(WHOLE).view("int32").item()
+    return tirx.reinterpret("float32", bits) - (WHOLE - middle)
 
 
 def _truncated(x: Expr, dtype: str) -> Expr:

@@ -32,6 +32,9 @@ ATANH = (0.66666776, 0.39977527, 0.29872152)  # 2 * (atanh(s) - s) / s**3 in s**
 SIN = (-0.16666658, 0.008333035, -0.00019807159, 2.6001708e-06)  # (sin(r) - r) / r**3 in r**2, |r| < 1.6
 ERF_ABOVE = (1.1283791, 0.19040689, 0.052748784, 0.003765637, 0.00028488346, 2.0500877e-06)
 ERF_BELOW = (1.0, 0.50207645, 0.11410929, 0.014969257, 0.0011625409, 3.8091755e-05)  # erf(x) / x in x**2
+# log2(erfc(x / sqrt(2)) / 2), from 0 to where it is -127
+TAIL = (-1.0, -1.1511219, -0.45904154, -0.053027656, 0.007823499, -0.0006893399, 2.386145e-05)
+TAIL_END = 12.98
 
 LN2 = (0.693145751953125, 1.4286068203094173e-06)  # the first part times any exponent is exact
 PI = (3.1415927410125732, -8.742277657347586e-08, -3.4302489988857658e-15)
@@ -137,13 +140,17 @@ def decay_less_one(name: _Names, x: Expr) -> Expr:
     return fma(s, q, s - 1.0)
 
 
-@_formula
-def decay2(name: _Names, x: Expr) -> Expr:
-    """2**x for x <= 0, which takes the fewest steps."""
-    x = name(tirx.max(x, -127.0))
+def _exp2(name: _Names, x: Expr) -> Expr:
+    """2**x from -127 on, where it gives 0."""
     rounded = name(x + (WHOLE + 127))
     r, s = name(x - (rounded - (WHOLE + 127))), name(_float(_bits(rounded) << 23))
     return fma(s * r, polynomial(r, EXP2), s)
+
+
+@_formula
+def decay2(name: _Names, x: Expr) -> Expr:
+    """2**x for x <= 0, which takes the fewest steps."""
+    return _exp2(name, name(tirx.max(x, -127.0)))
 
 
 @_formula
@@ -170,6 +177,13 @@ def erf(name: _Names, x: Expr) -> Expr:
     x = name(clamp(x, -4, 4))
     square = name(x * x)
     return clamp(x * polynomial(square, ERF_ABOVE) / polynomial(square, ERF_BELOW), -1, 1)
+
+
+@_formula
+def gelu(name: _Names, x: Expr) -> Expr:
+    """x * (1 + erf(x / sqrt(2))) / 2, as a ReLU less the normal distribution's tail. It needs no division."""
+    size = name(tirx.min(tirx.abs(x), TAIL_END))
+    return fma(size * -1.0, _exp2(name, name(polynomial(size, TAIL))), tirx.max(x, 0.0))
 
 
 def _log_parts(name: _Names, x: Expr) -> tuple[Expr, Expr]:

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from acl_tvm.graph.primitives import Expr
 from acl_tvm.graph.tensor import reindex
 from acl_tvm.schedules.cpu.nest import CpuNest
-from acl_tvm.schedules.cpu.survey import Survey, once_per_job, survey
+from acl_tvm.schedules.cpu.survey import Cuts, Survey, longest, once_per_job, survey
 from acl_tvm.schedules.cpu.walk import element_cycles, interior, native_lanes, pieces, points, vectors, widths
 from acl_tvm.schedules.evaluation import Lanes
 from acl_tvm.schedules.nest import Nest
@@ -39,6 +39,16 @@ def _walk(job: Job, width: int) -> tuple[Shape, int]:
     return (*shape[:-2], shape[-2] * shape[-1]), period * max(width // period, 1)
 
 
+def _hoist(job: Job, nest: CpuNest, at: Sequence[Expr], shape: Shape, cuts: Cuts, width: int) -> None:
+    """Load what a whole row shares before its loop. LLVM cannot tell that the stores leave it alone.
+
+    One vector is computed and dropped. The nest remembers its loads, and LLVM removes the rest.
+    """
+    (start, stop), lanes = longest(cuts), nest.lanes(width)
+    if stop - start >= 2 * width and any(not steps[-1] for steps in survey_map(job).loads):
+        compute_output(nest, [*at, start + lanes.index], shape, lanes)
+
+
 @register
 class Elementwise(Schedule):
     name, backend, family = "elementwise", "cpu", "map"
@@ -60,6 +70,7 @@ class Elementwise(Schedule):
         for *outer, span in pieces(job, nest, shape, self.cost(job, knobs), [1] * (len(shape) - 1) + [width]):
             for at in points(nest, outer):
                 for _ in nest.branch(interior(at, cuts)):
+                    _hoist(job, nest, at, shape, along, width)
                     for index, lanes in vectors(nest, along, width, span):
                         value = compute_output(nest, [*at, index], shape, lanes)
                         nest.write(job.root, [*at, index], value, lanes, shape)

@@ -1,5 +1,6 @@
 """Look up a vector of bytes in a table, with NEON's tbl."""
 
+from functools import partial, reduce
 from typing import TYPE_CHECKING
 
 from tvm import tirx
@@ -19,14 +20,16 @@ def look_up(nest: "CpuNest", table: Tensor, indices: Expr) -> Expr | None:
     if nest.cpu.arch != "aarch64" or table.shape != (256,) or table.spec.nbytes != 256 or lanes < 8:
         return None
     width, dtype = min(lanes, 16), "uint8" if table.dtype == "bool" else table.dtype
-    registers = [nest.load(table, start, 16, 16) for start in range(0, 256, 16)]
+    if (key := ("table", table)) not in nest.known:
+        nest.known[key] = [nest.load(table, start, 16, 16) for start in range(0, 256, 16)]
+    registers = nest.known[key]
     found, places = [], nest.cast(indices, "uint8")
     for first in range(0, lanes, width):
         place = nest.shuffle([places], range(first, first + width))
-        value: list[Expr] = []
-        for start in range(0, 256, QUARTER):  # tbx keeps the lanes whose index is out of its range
+        quarters = []
+        for start in range(0, 256, QUARTER):  # an index out of range gives 0. tbx would cost more than the or
             within = nest.operate(tirx.BitwiseXor, place, nest.fill(start, "uint8", width))
-            name, quarter = "tbx4" if value else "tbl4", registers[start // 16 :][:4]
-            value = [nest.intrinsic(f"llvm.aarch64.neon.{name}", f"{dtype}x{width}", *value, *quarter, within)]
-        found += value
+            quarter = registers[start // 16 :][:4]
+            quarters.append(nest.intrinsic("llvm.aarch64.neon.tbl4", f"{dtype}x{width}", *quarter, within))
+        found.append(reduce(partial(nest.operate, tirx.BitwiseOr), quarters))
     return nest.concatenate(found)

@@ -184,6 +184,10 @@ def test_casts(target, wide):
         case(acl.cast, short, dtype="int8", saturate=False, gives=short.astype("int8")),
         case(acl.cast, short, dtype="uint8", shift=3, gives=(short >> 3).clip(0, 255).astype("uint8")),
         case(acl.cast, byte, dtype="int16", shift=7, gives=byte.astype("int16") << 7),
+        *(
+            case(acl.cast, edges(dtype), dtype="float32", gives=edges(dtype).astype("float32"), within=0)
+            for dtype in ("int8", "uint8", "int16", "uint16")
+        ),
         case(acl.cast, byte > 1, dtype="float16", gives=(byte > 1).astype("float16")),
         case(acl.cast, edges("uint32"), dtype="float32", gives=edges("uint32").astype("float32"), within=0),
         case(acl.range, start=200, stop=3, step=-7, dtype="uint8", gives=np.arange(200, 3, -7).astype("uint8")),

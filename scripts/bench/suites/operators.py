@@ -66,6 +66,8 @@ def _sample() -> Iterator[Case]:
     channel, rows = abs(draw(32)), np.random.default_rng(0).integers(0, 200, 300, "int32")
     yield ours("prelu", x, fixed=(draw(256),))
     yield ours("exp", x)
+    yield ours("activation", x, kind="gelu", note="gelu")
+    yield ours("activation", steps, kind="hard_swish", note="hard_swish")
     yield ours("select", x > 0, x, -x)
     yield ours("cast", draw(200, 256, dtype="uint8"), dtype="float32")
     yield ours("quantize", x, scale=1 / 128)
