@@ -64,7 +64,7 @@ class Accumulation:
         """Take into the reach a bias that the sums will hold. Its last axis, if any, is the channel."""
         if bias is None or self.reach is None:
             return
-        rows = _values(view(bias, (math.prod(bias.shape[:-1]), math.prod(bias.shape[-1:]))))
+        rows = _values(view(per_tensor(bias), (math.prod(bias.shape[:-1]), math.prod(bias.shape[-1:]))))
         known = rows is not None and rows.size and rows.shape[1] in (1, self.reach.shape[1])
         self.reach = self.reach + np.stack([rows.min(0), rows.max(0)]) if known and rows is not None else None
 

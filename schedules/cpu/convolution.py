@@ -101,7 +101,7 @@ class DirectCore(Core):
                 nest.write(staged, (line, at), _padding(nest, self.lhs, lanes), lanes)
 
         for line in nest.loop(staged.shape[0], name="line"):
-            y = nest.let(self.down.cell(self._first_line(task), 0) + line)
+            y = nest.let(self.down.cell(self.first_line(task), 0) + line)
             for present in nest.branch(inside([y], [height])):
                 pad(line, 0, left if present else self.across.reach)
                 if present:
@@ -127,12 +127,12 @@ class DirectCore(Core):
                 return self.nest.read(
                     self.lines, (task.batch, self.down.cell(rows.line, dy), x * self.channels + k), lanes
                 )
-            line = (rows.line - self._first_line(task)) * self.down.stride + dy * self.down.dilation
+            line = (rows.line - self.first_line(task)) * self.down.stride + dy * self.down.dilation
             return self.nest.read(self.staged, (line, x * self.channels + k), lanes)
 
         return read
 
-    def _first_line(self, task: Task) -> Expr:
+    def first_line(self, task: Task) -> Expr:
         return task.row_block * self.plan.block_rows if self.down.outputs > 1 else 0
 
 

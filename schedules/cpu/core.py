@@ -64,7 +64,7 @@ class Core:
         plan, unit, product = self.plan, self.plan.unit, self.job.pattern
         self.lhs = converted(self.source(), unit.lhs)
         self.reads_past = False  # whether `elements` has room for whole vectors at the end of a run
-        self.rhs = converted(product.rhs, unit.rhs, centred=True)
+        self.rhs = converted(self.weights(), unit.rhs, centred=True)
         self.bias, self.row_terms = offsets(product, self.lhs.spec.zero_point, self.rhs.spec.zero_point)
         self.ramp = ramp_of(self.job)
         if self.ramp:
@@ -72,7 +72,7 @@ class Core:
         if plan.rhs == "packed":
             self.rhs = panels(self.rhs, plan.columns, unit.depth, plan.problem.runs)
         elif plan.rhs == "narrow":
-            self.rhs = converted(panels(product.rhs, plan.columns, unit.depth, plan.problem.runs), unit.rhs)
+            self.rhs = converted(panels(self.weights(), plan.columns, unit.depth, plan.problem.runs), unit.rhs)
         self.height = ceil_div(plan.rows, unit.steps) * unit.steps if plan.lhs == "transposed" else plan.rows
         if plan.lhs != "in_place":
             steps = ceil_div(plan.block_depth, unit.depth)
@@ -110,6 +110,10 @@ class Core:
     def source(self) -> Tensor:
         """Return the tensor that the lhs is read from."""
         return self.job.pattern.lhs
+
+    def weights(self) -> Tensor:
+        """Return the rhs, with K in the order in which `elements` gives it."""
+        return self.job.pattern.rhs
 
     def begin(self, task: Task) -> None:
         """Prepare what `elements` needs for a block of rows."""

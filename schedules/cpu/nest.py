@@ -94,7 +94,7 @@ class CpuNest(Nest):
     def store(self, tensor: Tensor, start: Expr, value: Expr, valid: int) -> None:
         first = 0
         while first < valid:  # in powers of two: LLVM drops a lane when it narrows and stores three at once
-            count = 1 << (valid - first).bit_length() - 1
+            count = valid if valid % 16 == 0 else 1 << (valid - first).bit_length() - 1
             piece = value if count == lanes_of(value) else self.shuffle([value], range(first, first + count))
             super().store(tensor, start + first, piece, count)
             first += count

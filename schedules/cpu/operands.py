@@ -54,19 +54,29 @@ def lhs_in_rows(
     steps, slack = span // unit.depth, slack and unit.lhs != "bfloat16"  # a stray NaN times 0 would be NaN
 
     def chunk(first: Expr, count: int) -> Callable[[int, int], tuple[Expr, int]]:
+        end = count
+        if slack and count % span:
+            end += max(1 << (count % span - 1).bit_length(), unit.depth) - count % span
+
         @cache
-        def load(part: int, row: int) -> Expr:
-            present = min(span, count - part * span)
-            present = 1 << (present - 1).bit_length() if slack else present
-            return exactly(nest, elements, row, first + part * span, "k", present, span)
+        def load(row: int, k: int, size: int) -> Expr:
+            return exactly(nest, elements, row, first + k, "k", min(size, end - k), size)
 
         @cache
         def pair(part: int, group: int) -> list[Expr]:
-            return nest.interleave([load(part, min(2 * group + row, rows - 1)) for row in (0, 1)], unit.depth)
+            vectors = [load(min(2 * group + row, rows - 1), part * span, span) for row in (0, 1)]
+            return nest.interleave(vectors, unit.depth)
+
+        def by_lane(step: int, row: int) -> tuple[Expr, int]:
+            """A ragged end is read in halves and quarters, which spares the vector pipes joining them."""
+            size, k = span, step * unit.depth
+            while size > unit.depth and k - k % size + size > end:
+                size //= 2
+            return load(row, k - k % size, size), k % size // unit.depth
 
         if unit.rows == 2:
             return lambda step, group: (pair(step // steps, group)[step % steps], 0)
-        return lambda step, row: (load(step // steps, row), step % steps)
+        return by_lane
 
     return chunk
 

@@ -27,6 +27,7 @@ class Staging(NamedTuple):
     stride: int
     span: int
     elements: int  # in a line
+    woven: int = 0  # lines that are then interleaved, for each line of output
 
 
 @dataclass(frozen=True)
@@ -164,7 +165,7 @@ class Plan:
         if not (self.stages and (staging := self.problem.staging)):
             return 0
         lines = (self.block_rows - 1) * (self.problem.lines > 1) * staging.stride + staging.span
-        return lines * staging.elements * self.unit.operand_bytes
+        return (lines + self.block_rows * staging.woven) * staging.elements * self.unit.operand_bytes
 
     @cached_property
     def tasks(self) -> int:
@@ -233,6 +234,9 @@ class Plan:
             cycles += (
                 vectors * each + rows * problem.runs * (8 if problem.runs > 1 else 1)
             ) * self.column_blocks
+        if staging := problem.staging:  # NEON's stores interleave up to four lines; more take table look-ups
+            each = 0.5 if staging.woven <= 4 and problem.cpu.arch == "aarch64" else staging.woven
+            cycles += problem.lines * staging.elements * staging.woven * each / 16 * self.column_blocks
         return cycles + self.row_blocks * self.column_blocks * (12 + self.staged_bytes / 16)
 
     def _traffic(self) -> float:

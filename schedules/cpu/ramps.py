@@ -42,7 +42,10 @@ class Ramp:
         """Store sums that began at `start`. All go through one line before the next, which hides latency."""
         places, values, widths = zip(*results, strict=True)
         values = [nest.reinterpret(value, vector_type("float32", lanes_of(value))) for value in values]
-        for line in range(self.slopes.shape[0]):
+        nest.notes.append(
+            f"requantizes in {(count := self.slopes.shape[0])} float multiply-add{'s' * (count > 1)}"
+        )
+        for line in range(count):
             for number, (at, lanes) in enumerate(zip(places, widths, strict=True)):
                 slope = nest.read(self.slopes, (line, at[-1]), lanes)
                 nest.barrier()

@@ -5,6 +5,8 @@ from functools import partial
 import numpy as np
 import pytest
 from agreement import assert_agrees, assert_close, interpreted
+from hypothesis import given, settings
+from hypothesis import strategies as st
 
 import acl_tvm as acl
 from acl_tvm import Quantized, Spec
@@ -265,6 +267,20 @@ def test_operator(tmp_path, kind, operands, result, table, options, steps, compi
     path = write(tmp_path / "one.tflite", kind, operands, result, table, options)
     inputs = [each.values for each in operands if isinstance(each, Given)]
     assert_agrees(path, *inputs, compiled=compiled, steps=steps)
+
+
+@settings(max_examples=12)
+@given(
+    scales=st.tuples(*[st.sampled_from([0.5, 0.25, 0.1, 0.003]) | st.floats(0.01, 1)] * 3),
+    zeros=st.tuples(*[st.integers(-128, 127)] * 3),
+    kind=st.sampled_from(["ADD", "SUB"]),
+)
+def test_every_pair_of_bytes_sums_alike(tmp_path_factory, scales, zeros, kind):
+    pairs = np.mgrid[-128:128, -128:128].astype("int8")
+    operands = [Given(Quantized(*each)) for each in zip(pairs, scales, zeros, strict=False)]
+    result = Spec((), "int8", scales[2], zeros[2])
+    path = write(tmp_path_factory.mktemp("sum") / "one.tflite", kind, operands, result, kind.title(), {})
+    assert_agrees(path, *pairs, compiled=True)
 
 
 def test_every_operator_has_a_case():
