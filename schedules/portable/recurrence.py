@@ -11,6 +11,7 @@ from acl_tvm.graph.enclosing import Recurrence
 from acl_tvm.graph.patterns import Product
 from acl_tvm.graph.primitives import Expr
 from acl_tvm.graph.tensor import Tensor, compute
+from acl_tvm.schedules.cpu.stepping import StepProduct
 from acl_tvm.schedules.evaluation import Evaluation, Index, Lanes
 from acl_tvm.schedules.opencl.machine import largest_group
 from acl_tvm.schedules.portable.base import Portable, register_everywhere, variable, vectors
@@ -48,24 +49,21 @@ class _Team:
     """Those who work on one group: each takes every `size`-th piece of a stage, and then waits for the rest."""
 
     def __init__(self, job: Job, nest: Any, width: int, group: Expr, member: Expr, size: int) -> None:
-        self.job, self.nest, self.width, self.group, self.member, self.size = (
-            job,
-            nest,
-            width,
-            group,
-            member,
-            size,
-        )
+        self.job, self.nest, self.width = job, nest, width
+        self.group, self.member, self.size = group, member, size
         self.pattern: Recurrence = job.pattern
         self.items = self.pattern.states[0].shape[0]
         self.panel = width * (1 if job.target.gpu else ACCUMULATORS >> (self.items - 1).bit_length())
         self.memory: dict[Tensor, Tensor] = {}
+        self.products: dict[Tensor, StepProduct] = {}
 
     def run(self) -> None:
         nest, pattern = self.nest, self.pattern
         nest.provided = {pattern.group: Index(as_index(self.group), False)}
         for stage in pattern.stages:
-            if isinstance(stage.pattern, Product):
+            if isinstance(stage.pattern, Product) and stage.dtype == "int32" and not self.job.target.gpu:
+                self.products[stage] = StepProduct(nest, stage.pattern)
+            elif isinstance(stage.pattern, Product):
                 nest.provided[stage.pattern.rhs] = _in_panels(stage.pattern.rhs, self.panel)
         for state, start in zip(pattern.states, pattern.starts, strict=True):
             self._keep(start, state)
@@ -99,19 +97,29 @@ class _Team:
 
     def _keep(self, stage: Tensor, name: Tensor, wait: bool = True) -> None:
         """Compute a stage into the memory from which `name` is then read."""
-        nest, (*rows, length) = self.nest, stage.shape
+        nest = self.nest
         if name not in self.memory:
             groups = self.job.anchor.shape[1] // self.items
             self.memory[name] = variable(nest, stage.spec.reshaped((groups, *stage.shape)))
         memory, group = self.memory[name], self.pattern.group
+        for point, value, lanes in self._vectors(stage):
+            nest.write(memory, (self.group, *point), value, lanes)
+        nest.provided[name] = compute(stage.spec, lambda *at: memory(group(), *at))
+        if self.size > 1 and wait:
+            nest.barrier()
+
+    def _vectors(self, stage: Tensor) -> Iterator[tuple[Sequence[Expr], Expr, Lanes]]:
+        """Compute this member's share of a stage. Yields (indices, value, lanes)."""
+        nest, (*rows, length) = self.nest, stage.shape
+        if (product := self.products.get(stage)) and stage not in nest.provided:
+            self._keep(product.lhs, product.lhs)
+            yield from product.sums()
+            return
         for start, size in self._pieces(length, self.panel if stage.reduction else self.width):
             for lanes, columns in vectors(nest, start, size, self.width):
                 points = [(*row, column) for row in np.ndindex(*rows) for column in columns]
                 for point, value in zip(points, _values(nest, stage, points, lanes), strict=True):
-                    nest.write(memory, (self.group, *point), value, lanes)
-        nest.provided[name] = compute(stage.spec, lambda *at: memory(group(), *at))
-        if self.size > 1 and wait:
-            nest.barrier()
+                    yield point, value, lanes
 
     def _record(self, state: Tensor, row: Expr) -> None:
         nest, anchor, length = self.nest, self.job.anchor, state.shape[1]

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 from layouts import each_result
-from operator_cases import case, check, on_every_target, random, real, share
+from operator_cases import case, check, on_every_target, quantized, random, real, share
 from scipy.special import expit
 
 import acl_tvm as acl
@@ -112,7 +112,7 @@ def test_every_option(target):
 
 
 def test_qlstm_follows_the_float_layer_with_the_same_bits_everywhere(wide):
-    def quantized(values, dtype, scale, zero_point=0):
+    def rounded(values, dtype, scale, zero_point=0):
         limits = np.iinfo(dtype)
         return acl.Quantized(
             np.rint(values / scale + zero_point).clip(limits.min, limits.max).astype(dtype), scale, zero_point
@@ -122,14 +122,33 @@ def test_qlstm_follows_the_float_layer_with_the_same_bits_everywhere(wide):
         ["c0", "peepholes", "layer_norm"], ("int16", 2**-12)
     )
     kinds |= {"h0": ("int8", 2**-8, 5), "bias": ("int32", 2**-22), "projection_bias": ("int32", 2**-14)}
-    given = {name: quantized(weights(*shape, seed=len(name)), *kinds[name]) for name, shape in OPERANDS.items()}
-    x = quantized(random((3, 2, 7)), "int8", 0.03, -4)
+    given = {name: rounded(weights(*shape, seed=len(name)), *kinds[name]) for name, shape in OPERANDS.items()}
+    x = rounded(random((3, 2, 7)), "int8", 0.03, -4)
     targets = ["host", "rpi5", "mali-g610"] if wide else ["host"]
     results = [acl.build(lambda x: acl.qlstm(x, **given, **CLIPS), x.spec, target=each)(x) for each in targets]
     for position, expected in enumerate(by_formula(real(x), *map(real, given.values()), **CLIPS)):
         np.testing.assert_allclose(real(results[0][position]), expected, atol=0.015)
         for other in results[1:]:
             np.testing.assert_array_equal(other[position].values, results[0][position].values)
+
+
+@pytest.mark.parametrize("target", ["host", "rpi5", pytest.param("rpi4", marks=pytest.mark.wide)])
+def test_a_quantized_sequence_has_the_bits_of_its_single_steps(target, wide):
+    kinds = [
+        (5, "uint8", "int8", 0),
+        (1, "int8", "int8", 0),
+        (2, "uint8", "uint8", 120),
+        (3, "int8", "uint8", 0),
+    ]
+    for batch, dtype, weights_dtype, zero_point in kinds if wide else kinds[:1]:
+        x, h = (quantized(shape, dtype, 2**-7, 9) for shape in ((3, batch, 6), (batch, 37)))
+        w, r = (quantized((4 * 37, size), weights_dtype, 2**-9, zero_point) for size in (6, 37))
+        c = quantized((batch, 37), "int16", 2**-14, 0)
+        history, _ = acl.build(acl.qlstm, x.spec, w, r, None, h, c, target=target).on(guard=True)(x)
+        step = acl.build(acl.qlstm, x.spec.reshaped(x.shape[1:]), w, r, None, h.spec, c.spec)
+        for given, expected in zip(x.values, history.values, strict=True):
+            h, c = step(given, h, c)
+            np.testing.assert_array_equal(h.values, expected)
 
 
 @on_every_target

@@ -1,0 +1,59 @@
+"""An 8-bit product of a few rows inside a recurrent step, by the GEMM's own micro-kernel."""
+
+from collections.abc import Iterator
+
+from acl_tvm.graph.patterns import Product
+from acl_tvm.graph.primitives import Expr
+from acl_tvm.schedules.cpu import operands
+from acl_tvm.schedules.cpu.nest import CpuNest
+from acl_tvm.schedules.cpu.packing import panels
+from acl_tvm.schedules.cpu.tile import Tile
+from acl_tvm.schedules.cpu.units import Unit, converted, units_for
+from acl_tvm.schedules.evaluation import Lanes
+from acl_tvm.schedules.offsets import offsets
+
+
+class StepProduct:
+    """The rhs is packed once, outside the loop. `lhs` is what each step has to provide, in the unit's type."""
+
+    def __init__(self, nest: CpuNest, product: Product) -> None:
+        self.nest, self.unit = nest, _unit(nest, product)
+        self.lhs, rhs = (
+            converted(product.lhs, self.unit.lhs),
+            converted(product.rhs, self.unit.rhs, centred=True),
+        )
+        self.bias, _ = offsets(product, self.lhs.spec.zero_point, 0)
+        self.length, rows = rhs.shape[2], self.lhs.shape[1]
+        self.columns = self.unit.lanes * min(nest.cpu.registers // 2 >> (rows - 1).bit_length(), 8)
+        self.rhs = panels(rhs, self.columns, self.unit.depth)
+
+    def sums(self) -> Iterator[tuple[tuple[Expr, ...], Expr, Lanes]]:
+        """Yield the indices, the values and the lanes of every vector of the result."""
+        for first, columns in self.nest.tiles(self.length, self.columns):
+            for row, column, value, lanes in self._tile(first, columns).results("int32"):
+                yield (0, row, first + column), value, lanes
+
+    def _tile(self, first: Expr, columns: int) -> Tile:
+        nest, unit, bias, (_, rows, depth) = self.nest, self.unit, self.bias, self.lhs.shape
+        tile, chunk = Tile(nest, unit, rows, columns, vacate=True), unit.steps * unit.depth
+        if bias is not None:
+            tile.start(lambda column, lanes: nest.read(bias, (0, first + column), lanes))
+        span = chunk if nest.cpu.arch == "aarch64" else unit.depth  # only NEON multiplies by a lane
+        lhs = operands.lhs_in_rows(
+            nest, unit, lambda row, k, lanes: nest.read(self.lhs, (0, row, k), lanes), rows, span
+        )
+        rhs = operands.rhs_in_panel(
+            nest,
+            unit,
+            lambda step, at, lanes: nest.read(self.rhs, (0, first // self.columns, 0, step, at), lanes),
+        )
+        for k, count in nest.tiles(depth, chunk, "k"):
+            tile.multiply(lhs, rhs, k, count)
+        return tile
+
+
+def _unit(nest: CpuNest, product: Product) -> Unit:
+    """Only widening takes the zero point out of the rhs, which would otherwise cost a sum of each row."""
+    offers = units_for(nest.cpu, product.lhs.dtype, product.rhs.dtype, fast_math=False).values()
+    units = [unit for unit in offers if isinstance(unit, Unit) and unit.rows == 1 and "sve" not in unit.needs]
+    return units[0 if product.rhs.spec.zero_point else -1]
