@@ -20,6 +20,7 @@ class Staircase:
     steps: Callable[[Array], Array]  # for an int64 array of (any, channels) sums; it never falls
     zero_point: int
     bounds: tuple[int, int]
+    in_floats: bool = False  # whether the steps are rint(float32(sums) * slopes)
 
     @property
     def reach(self) -> Array:

@@ -1,12 +1,9 @@
 """Search for float32 multiply-adds that give every step of a requantization exactly.
 
 An int32 that starts from the bits of a float32 between 2**23 and 2**24 stays that float plus its sum, with no
-conversion. A multiply-add whose result lies in the same range rounds to a whole number, which can be read from the
-low bits. Its line has to cross each half between the same two sums as the staircase does. Only a slope next to
-the true one can, but there are millions of starts, and each shifts the line by another fraction of a step.
-
-One line is not enough where halves round away from zero on both sides, or where float32 holds the slope too
-coarsely. Then a first line counts in small parts of a step, and a second turns parts into steps.
+conversion. A multiply-add whose result lies in the same range rounds to a whole number, which can be read from
+the low bits. Its line has to cross each half between the same two sums as the staircase does. Only a slope next
+to the true one can, but there are millions of starts, and each shifts the line by another fraction of a step.
 """
 
 import itertools
@@ -21,7 +18,11 @@ WHOLE = 2**23  # from here to twice this, float32 holds exactly the whole number
 CENTRE = 3 * 2**22  # its low 16 bits are zero
 BITS = 46  # of a fixed-point fraction, which holds any slope from LEAST_SLOPE up exactly
 LEAST_SLOPE = 2.0**-22
-PART_CHANGES = (0, *(sign * change for change in range(1, 25) for sign in (1, -1)))
+PART_CHANGES = sorted(range(-24, 25), key=abs)  # a larger change is too far from the kink's width
+
+# Lines are held as arrays of (origin, slope, addend) by channel. x gives (x + origin) * slope + addend, and only
+# the first of several lines has an origin. A slope of 0 marks a channel that has no line yet.
+SLOPE, UNCHANGED = 1, np.array([[0.0], [1.0], [0.0]])
 
 
 class Lines(NamedTuple):
@@ -32,77 +33,94 @@ class Lines(NamedTuple):
     addends: Array
 
 
-class Fit(NamedTuple):
-    """In each channel, x gives (x + origin) * slope + addend. The slope is 0 where no line was found."""
-
-    origin: Array
-    slope: Array
-    addend: Array
-
-
 def lines_of(staircase: Staircase) -> Lines | None:
-    """Find one exact line for every channel, or else two, if there are any."""
+    """Find as few lines as will do for every channel, if there are any."""
     reach, (low, high) = staircase.reach, staircase.bounds
     if low == high or not staircase.slopes.max() < 1:
         return None
     thresholds, values = staircase.thresholds(), np.arange(low + 1, high + 1)[:, None]
     slopes = np.broadcast_to(staircase.slopes, reach.shape[1:]).astype("float64")
-    first = np.array(_fit(thresholds, reach, CENTRE + values, slopes))
-    second = np.array(Fit(*np.array([[0], [1], [0]]))) * np.ones_like(first)
-    two = not first[1].all()
-    for change, kinked in itertools.product(PART_CHANGES, (True, False)):
-        if not (rest := np.flatnonzero(first[1] == 0)).size:
+    lines = np.tile(UNCHANGED, (4, 1, len(slopes)))
+    lines[0] = _fit(thresholds, reach, CENTRE + values, slopes)
+    attempts = [()] if staircase.in_floats else itertools.product(PART_CHANGES, (True, False))
+    for attempt in attempts:
+        if not (rest := np.flatnonzero(lines[0, SLOPE] == 0)).size:
             break
-        # A kink is one part wide, and the fixed-point shift makes it a power of two of a step.
-        parts = np.maximum(2 ** -np.frexp(slopes[rest])[1].clip(-14, 0) + change, 1)
-        steps = values - staircase.zero_point
-        marks = steps * parts - parts // 2 + kinked * (steps <= 0)
-        ends = np.array([marks[0] - 1, marks[-1]])
-        fit = _fit(marks, ends, CENTRE + values, 1 / (parts - kinked / 512))
-        targets = marks + fit.origin.astype("int64")
-        first[:, rest] = np.array(_fit(thresholds[:, rest], reach[:, rest], targets, slopes[rest] * parts))
-        first[1, rest] *= fit.slope > 0
-        second[:, rest] = fit
-    return _checked(reach, [Fit(*first), Fit(*second)][: 1 + two]) if first[1].all() else None
+        channels = thresholds[:, rest], reach[:, rest], slopes[rest], staircase.zero_point
+        found = _in_parts(*channels, values, *attempt) if attempt else _as_floats(*channels)
+        lines[: len(found), :, rest] = found
+    return _checked(reach, lines) if lines[0, SLOPE].all() else None
 
 
-def _checked(reach: Array, fits: list[Fit]) -> Lines | None:
+def _in_parts(
+    thresholds: Array, reach: Array, slopes: Array, zero_point: int, values: Array, change: int, kinked: bool
+) -> Array:
+    """Return a line that counts parts of a step, and one that turns parts into steps.
+
+    Each number of parts offers another slope. Rounding halves away from zero leaves a kink of one part at zero.
+    """
+    parts = np.maximum(2 ** -np.frexp(slopes)[1].clip(-14, 0) + change, 1)
+    marks = (values - zero_point) * parts - parts // 2 + kinked * (values <= zero_point)
+    second = _fit(marks, np.array([marks[0] - 1, marks[-1]]), CENTRE + values, 1 / (parts - kinked / 512))
+    first = _fit(thresholds, reach, marks + second[0].astype("int64"), slopes * parts)
+    first[SLOPE] *= second[SLOPE] > 0
+    second[0] = 0
+    return np.array([first, second])
+
+
+def _as_floats(thresholds: Array, reach: Array, slopes: Array, zero_point: int) -> Array:
+    """Return the lines that convert, multiply and round as float32 does, whose errors no one line follows."""
+    (first, last), odd = _changing(thresholds, reach), zero_point % 2
+    if first.min() >= 0:  # a power of two times the slope is exact, so one line both converts and multiplies
+        lines = [(WHOLE, slopes * (last < WHOLE), -WHOLE * slopes)]
+    else:
+        lines = [(CENTRE, np.maximum(-first, last) < WHOLE // 2, -CENTRE), (0, slopes, 0)]
+    lines += [(0, 1, CENTRE + zero_point - odd), (0, 1, odd)]  # halves go to even before the zero point
+    return np.array([np.broadcast_arrays(*line, slopes)[:3] for line in lines], "float64")
+
+
+def _checked(reach: Array, lines: Array) -> Lines | None:
     """Far sums leave the range of whole floats. They need only stay in order, and end within 16 bits."""
-    anchors = np.clip(-fits[0].origin + WHOLE, *reach).astype("int64")
-    offsets = (anchors + fits[0].origin).astype("float32").view("int32") - anchors
+    _, slopes, addends = lines[(lines != UNCHANGED).any((1, 2))].transpose(1, 0, 2)
+    offsets = np.float32(WHOLE).view("int32").item() - WHOLE + lines[0, 0].astype("int64")
     if not ((reach + offsets > 0) & (reach + offsets < 0x7F000000)).all():
         return None
     ends = (reach + offsets).astype("int32").view("float32").astype("float64")
-    for fit in fits:
-        ends = ends * fit.slope + fit.addend
-    slopes, addends = np.array(fits, "float32").transpose(1, 0, 2)[1:]
-    return Lines(offsets.astype("uint32"), slopes, addends) if abs(ends - CENTRE).max() < 2**15 - 8 else None
+    for slope, addend in zip(slopes, addends, strict=True):
+        ends = ends * slope + addend
+    if abs(ends - CENTRE).max() > 32000:
+        return None
+    return Lines(offsets.astype("uint32"), slopes.astype("float32"), addends.astype("float32"))
 
 
-def _fit(thresholds: Array, reach: Array, targets: Array, slopes: Array) -> Fit:
-    """Find lines that first round to as much as each target at its threshold, as far as that is in reach."""
-    # Only the sums from `first` to `last` have to be exact floats. Beyond them, the result is at a bound.
-    first, last = np.maximum(thresholds[0] - 1, reach[0]), np.minimum(thresholds[-1], reach[1])
+def _changing(thresholds: Array, reach: Array) -> tuple[Array, Array]:
+    """Return the first and last sums that have to be exact floats. Beyond them, the result is at a bound."""
+    return np.maximum(thresholds[0] - 1, reach[0]), np.minimum(thresholds[-1], reach[1])
+
+
+def _fit(thresholds: Array, reach: Array, targets: Array, slopes: Array) -> Array:
+    """Return lines that first round to as much as each target at its threshold, as far as that is in reach."""
+    first, last = _changing(thresholds, reach)
     places, spans = thresholds - first, last - first
     targets = np.broadcast_to(targets, thresholds.shape)
     bases = np.take_along_axis(targets, (places <= 0).sum(0).clip(0, len(targets) - 1)[None], 0)[0]
     halves = targets - bases - 0.5
     nearest, found = np.maximum(slopes, LEAST_SLOPE).astype("float32"), np.zeros((3, len(first)))
     for candidates in (nearest, np.nextafter(nearest, np.float32(2)), np.nextafter(nearest, np.float32(0))):
-        rest = np.flatnonzero((found[1] == 0) & (spans < WHOLE) & (candidates < 1.25))
+        rest = np.flatnonzero((found[SLOPE] == 0) & (spans < WHOLE) & (candidates < 1.25))
         slope, at = candidates[rest].astype("float64"), places[:, rest]
         # At `first`, the line has to lie between these. They are small, so float64 holds them exactly.
         lower = np.where(at <= spans[rest], halves[:, rest] - at * slope, -np.inf).max(0)
         upper = np.where(at > 0, halves[:, rest] - (at - 1) * slope, np.inf).min(0)
         lower = np.where(np.isinf(lower), upper - 1, lower)
-        windows = np.array([slope, lower, np.minimum(upper, lower + 1)])
-        for channel, window in zip(rest, (windows.T * 2.0**BITS).tolist(), strict=True):
-            if line := _place(*map(int, window), int(spans[channel])):
+        windows = np.array([slope, lower, np.minimum(upper, lower + 1)]) * 2.0**BITS
+        for channel, window in zip(rest, windows.T.tolist(), strict=True):
+            if line := _place(int(spans[channel]), *map(int, window)):
                 found[:, channel] = line[0] - first[channel], candidates[channel], line[1] + bases[channel]
-    return Fit(*found)
+    return found
 
 
-def _place(slope: int, lower: int, upper: int, span: int) -> tuple[int, int] | None:
+def _place(span: int, slope: int, lower: int, upper: int) -> tuple[int, int] | None:
     """Return a start and an addend such that start * slope + addend lies between two fractions."""
     one = 1 << BITS
     room, gap = upper - lower - 2, (lower + 1 - WHOLE * slope) % one

@@ -40,8 +40,8 @@ class Ramp:
 
     def finish(self, nest: CpuNest, anchor: Tensor, results: Iterable[Result]) -> None:
         """Store sums that began at `start`. All go through one line before the next, which hides latency."""
-        places, values, widths = zip(*results, strict=True)
-        values = [nest.reinterpret(value, vector_type("float32", lanes_of(value))) for value in values]
+        places, sums, widths = zip(*results, strict=True)
+        values = [nest.reinterpret(each, vector_type("float32", lanes_of(each))) for each in sums]
         nest.notes.append(
             f"requantizes in {(count := self.slopes.shape[0])} float multiply-add{'s' * (count > 1)}"
         )

@@ -16,7 +16,7 @@ HAS_FMA = HOST.arch == "aarch64" or "fma" in HOST.features
 
 
 def every_sum(depth, channels):
-    """Return operands whose product counts through all whole numbers up to about 127 * 127 * depth either way."""
+    """Return operands whose product counts through all whole numbers up to 127 * 127 * (depth - 1)."""
     totals = np.arange(-127 * 127 * (depth - 1), 127 * 127 * (depth - 1) + 1)
     coarse, fine = np.divmod(totals, 127)
     a = np.column_stack([fine, (coarse[:, None] + np.arange(depth - 1)) // (depth - 1)]).astype("int8")
@@ -101,11 +101,21 @@ def test_woven_windows(target):
     assert_close(result, requantized(correlate(x, w, **window), multiplier, 0, 0, 255))
 
 
-def test_every_sum_rounds_as_onnx_says(tmp_path):
+@pytest.mark.parametrize("zero_point", [-128, -3, 6])
+def test_every_sum_rounds_as_onnx_says(tmp_path, zero_point):
     (a, b, totals), writer = every_sum(5, 24), OnnxWriter()
-    scales, one, zero = (1 / np.geomspace(2, 500, 24)).astype("float32"), np.float32(1), np.int8(0)
-    operands = writer.input("a", a.shape, "int8"), one, zero, b, scales, np.zeros(24, "int8"), one, np.int8(-3)
+    scales, one, zero = (1 / np.geomspace(2, 512, 24)).astype("float32"), np.float32(1), np.int8(0)
+    operands = (
+        writer.input("a", a.shape, "int8"),
+        one,
+        zero,
+        b,
+        scales,
+        np.zeros(24, "int8"),
+        one,
+        np.int8(zero_point),
+    )
     path = writer.save(tmp_path / "layer.onnx", writer.node("QLinearMatMul", *operands))
     program = acl.build(acl.from_onnx(path), target="rpi5")
     assert multiply_adds(program)
-    assert_close(program(a), np.clip(np.rint(totals.astype("float32") * scales) - 3, -128, 127))
+    assert_close(program(a), np.clip(np.rint(totals.astype("float32") * scales) + zero_point, -128, 127))

@@ -31,7 +31,9 @@ def requantize(sums: Any, x_scale: Array, w_scale: Array, spec: Spec, steps: Ste
     from acl_tvm.graph.staircase import Staircase
 
     slopes = x_scale * w_scale / step(spec)
-    staircase = Staircase(sums, slopes, lambda x: np.rint(x.astype("float32") * slopes), spec.zero_point, steps)
+    staircase = Staircase(
+        sums, slopes, lambda x: np.rint(x.astype("float32") * slopes), spec.zero_point, steps, in_floats=True
+    )
     return staircase.describe(
         operations.from_steps(acl.multiply(acl.cast(sums, "float32"), slopes), spec, steps)
     )

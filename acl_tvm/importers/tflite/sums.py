@@ -64,7 +64,7 @@ def _candidates(ratios: Array) -> Iterator[tuple[int, Array]]:
     q = np.arange(MULTIPLIERS) + int(min(ratios.max() * 2**31 / 32767 + 1, 2**30))
     exact = ratios[:, None] * 2**31 / q
     errors = (abs(exact - exact.round()) * q).sum(0)
-    # Where a ratio is a simple fraction, sums fall on halves. Only a slope a little too steep rounds those outwards.
+    # Simple ratios put sums on halves, which only a slope that is a little too steep rounds outwards.
     best = np.argsort(errors)
     steep = best[((exact.round() >= exact).all(0) & (errors > 0))[best]]
     for at in np.ravel([*zip(best[:CANDIDATES], steep, strict=False)]):
