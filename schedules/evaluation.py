@@ -76,7 +76,7 @@ class Evaluation:
             return self._through_views(tensor, symbolic)
         if tensor.free and computed:
             return self._stage(tensor, indices)
-        place = symbolic if computed else nest.simplify(ravel(symbolic, tensor.shape))
+        place = symbolic if computed else nest.position(symbolic, tensor.shape)
         if tensor in nest.private:
             return self._load(tensor, place)
         # A key, not a bare hash: TVM gives many small indices the same one.

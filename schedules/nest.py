@@ -16,6 +16,7 @@ from acl_tvm.graph.primitives import Expr, const, dtype_of, lanes_of, storage
 from acl_tvm.graph.tensor import Tensor, ravel, reindex
 from acl_tvm.lowered import CpuKernel, GpuKernel
 from acl_tvm.schedules.evaluation import Evaluation, Lanes, scope_of
+from acl_tvm.schedules.positions import undivided
 from acl_tvm.schedules.statements import Statements, as_index, vector_type
 from acl_tvm.spec import Shape
 from acl_tvm.targets.description import Target
@@ -66,7 +67,7 @@ class Nest(Statements, ABC):
         lanes = lanes or self.scalar
         if tensor.dtype == "bool":
             value = self.cast(value, "uint8")
-        position = self.simplify(ravel(indices, tensor.shape if shape is None else shape))
+        position = self.position(indices, tensor.shape if shape is None else shape)
         start, stride = self.line(position, lanes)
         if stride == 1 or lanes.valid == 1:
             self.store(tensor, start, value, lanes.valid)
@@ -102,6 +103,10 @@ class Nest(Statements, ABC):
             yield
         finally:
             self.provided = before
+
+    def position(self, indices: Sequence[Expr], shape: Shape) -> Expr:
+        """Return where an element lies, simplified."""
+        return undivided(self.simplify(ravel(indices, shape)), self.analyzer)
 
     def line(self, position: Expr, lanes: Lanes) -> tuple[Expr, int | None]:
         """Return a simplified position's value at lane 0, and its step from lane to lane if that is even."""

@@ -110,7 +110,8 @@ def rounding_shift(x: Expr, amount: Expr) -> Expr:
 @primitive
 def saturating_shift(x: Expr, amount: Expr) -> Expr:
     """x * 2**amount in int32 for an amount from 0 to 31, clamped: NEON's sqshl."""
-    return saturate(x.astype("int64") << amount.astype("int64"), "int32")
+    most = const(2**31 - 1, "int32") >> amount
+    return tirx.Select(x > most, 2**31 - 1, tirx.min(tirx.max(x, ~most), most) << amount)
 
 
 def rarely(condition: Expr, rare: Expr, usual: Expr) -> Expr:

@@ -7,7 +7,7 @@ to the true one can, but there are millions of starts, and each shifts the line 
 """
 
 import itertools
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -20,8 +20,8 @@ BITS = 46  # of a fixed-point fraction, which holds any slope from LEAST_SLOPE u
 LEAST_SLOPE = 2.0**-22
 PART_CHANGES = sorted(range(-24, 25), key=abs)  # a larger change is too far from the kink's width
 
-# Lines are held as arrays of (origin, slope, addend) by channel. x gives (x + origin) * slope + addend, and only
-# the first of several lines has an origin. A slope of 0 marks a channel that has no line yet.
+# Lines are held as arrays of (origin, slope, addend) by channel. x gives (x + origin) * slope + addend, and
+# only the first of several lines has an origin. A slope of 0 marks a channel that has no line yet.
 SLOPE, UNCHANGED = 1, np.array([[0.0], [1.0], [0.0]])
 
 
@@ -42,12 +42,11 @@ def lines_of(staircase: Staircase) -> Lines | None:
     slopes = np.broadcast_to(staircase.slopes, reach.shape[1:]).astype("float64")
     lines = np.tile(UNCHANGED, (4, 1, len(slopes)))
     lines[0] = _fit(thresholds, reach, CENTRE + values, slopes)
-    attempts = [()] if staircase.in_floats else itertools.product(PART_CHANGES, (True, False))
-    for attempt in attempts:
+    for change, kinked in itertools.product(PART_CHANGES, (True, False)):
         if not (rest := np.flatnonzero(lines[0, SLOPE] == 0)).size:
             break
         channels = thresholds[:, rest], reach[:, rest], slopes[rest], staircase.zero_point
-        found = _in_parts(*channels, values, *attempt) if attempt else _as_floats(*channels)
+        found = _as_floats(*channels) if staircase.in_floats else _in_parts(*channels, values, change, kinked)
         lines[: len(found), :, rest] = found
     return _checked(reach, lines) if lines[0, SLOPE].all() else None
 
@@ -71,6 +70,7 @@ def _in_parts(
 def _as_floats(thresholds: Array, reach: Array, slopes: Array, zero_point: int) -> Array:
     """Return the lines that convert, multiply and round as float32 does, whose errors no one line follows."""
     (first, last), odd = _changing(thresholds, reach), zero_point % 2
+    lines: list[tuple[Any, Any, Any]]
     if first.min() >= 0:  # a power of two times the slope is exact, so one line both converts and multiplies
         lines = [(WHOLE, slopes * (last < WHOLE), -WHOLE * slopes)]
     else:
@@ -88,7 +88,7 @@ def _checked(reach: Array, lines: Array) -> Lines | None:
     ends = (reach + offsets).astype("int32").view("float32").astype("float64")
     for slope, addend in zip(slopes, addends, strict=True):
         ends = ends * slope + addend
-    if abs(ends - CENTRE).max() > 32000:
+    if abs(ends - CENTRE).max() > 32700:
         return None
     return Lines(offsets.astype("uint32"), slopes.astype("float32"), addends.astype("float32"))
 

@@ -11,6 +11,7 @@ from tvm.target.codegen import llvm_lookup_intrinsic_id
 from acl_tvm.graph.primitives import Expr, dtype_of, lanes_of
 from acl_tvm.graph.tensor import Tensor
 from acl_tvm.lowered import CpuKernel
+from acl_tvm.schedules.cpu import x86
 from acl_tvm.schedules.cpu.llvm import compile_function
 from acl_tvm.schedules.cpu.tables import look_up
 from acl_tvm.schedules.nest import Built, Nest, flat_buffer
@@ -182,6 +183,8 @@ class CpuNest(Nest):
             return self.intrinsic("llvm.ctlz", vector_type(dtype, lanes), operands[0], tirx.const(False))
         if name == "saturating_add":
             return self.intrinsic(f"llvm.{'su'[dtype[0] == 'u']}add.sat", vector_type(dtype, lanes), *operands)
+        if name == "high_multiply" and self.cpu.arch == "x86_64" and lanes >= 4:
+            return x86.high_multiply(self, *operands)
         if name in NEON and self.cpu.arch == "aarch64" and lanes * operands[0].ty.dtype.bits >= 64:
             width, result = min(lanes, 8 if dtype == "int16" else 4), "int16" if dtype == "int16" else "int32"
             pieces = [
