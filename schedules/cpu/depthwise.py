@@ -7,6 +7,7 @@ import itertools
 import math
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass
 from functools import cache, partial
 
@@ -258,7 +259,7 @@ class Kernel(Shape):
         for row, dy in itertools.product(range(self.rows), range(down.size)):
             users.setdefault(row * down.stride + dy * down.dilation, []).append((row, dy))
         taps = sorted((tap[1:], pixel, tap[0]) for pixel in range(width) for tap in self.taps(pixel))
-        sums: dict[tuple[int, int, int], Expr] = {}
+        sums: dict[tuple[int, int], list[Expr]] = {}
 
         def weight(dy: int, phase: int, block: int, vector: int) -> Expr:
             return nest.read(
@@ -266,39 +267,41 @@ class Kernel(Shape):
             )
 
         def result(row: int, pixel: int) -> Result:
-            value = nest.concatenate([sums.pop((row, pixel, vector)) for vector in vectors], lanes.count)
+            value = nest.concatenate(sums.pop((row, pixel)), lanes.count)
             return (batch, y + row, x + pixel, channel + lanes.index), value, lanes
 
         weight_for: Callable[..., Expr] = cache(weight) if self.holds_weights() else weight
         for line in sorted(users):
             cells = self._line(batch, down.cell(y, 0) + line, x, width, channel, lanes)
             for row, dy in users[line]:
-                if dy == 0:
-                    sums |= {
-                        (row, pixel, vector): self._first(channel, lanes, vector)
-                        for pixel in range(width)
-                        for vector in vectors
-                    }
+                for pixel in range(width if dy == 0 else 0):
+                    sums[row, pixel] = self._first(channel, lanes)
                 with nest.afresh():
-                    for vector, (place, pixel, cell) in itertools.product(vectors, taps):
-                        if cells[cell]:
-                            factor, key = (
-                                weight_for(dy, *place, vector),
-                                (row, pixel, vector),
+                    for place, pixel, cell in taps:
+                        # Neighbouring vectors are loaded together, so that they pair up.
+                        factors = [weight_for(dy, *place, vector) for vector in vectors if cells[cell]]
+                        for vector, factor in enumerate(factors):
+                            total = unit.multiply(
+                                nest, sums[row, pixel][vector], factor, cells[cell][vector], None
                             )
-                            sums[key] = nest.pinned(
-                                unit.multiply(nest, sums[key], factor, cells[cell][vector], None)
-                            )
-                    if dy == down.size - 1:
+                            sums[row, pixel][vector] = nest.pinned(total)
+                if dy == down.size - 1:
+                    with nullcontext() if self._holds_slopes() else nest.afresh():
                         finish(nest, self.job, self.ramp, map(partial(result, row), range(width)))
 
-    def _first(self, channel: Expr, lanes: Lanes, vector: int) -> Expr:
-        nest, unit = self.nest, self.unit
-        if self.start is None:
-            return nest.fill(-0.0, unit.sums, unit.lanes)  # which turns the first multiply-add into a multiply
-        part = nest.lanes(min(unit.lanes, lanes.valid - vector * unit.lanes), unit.lanes)
+    def _holds_slopes(self) -> bool:
+        spare = self.nest.cpu.registers - self.registers()[0] - 3
+        return self.ramp is not None and self.ramp.slopes.shape[0] * self.vectors <= spare
+
+    def _first(self, channel: Expr, lanes: Lanes) -> list[Expr]:
+        """Return the vectors that a pixel's sums start from."""
+        nest, unit, firsts = self.nest, self.unit, range(0, lanes.valid, self.unit.lanes)
+        if self.start is None:  # -0 turns the first multiply-add into a multiply
+            return [nest.fill(-0.0, unit.sums, unit.lanes) for _ in firsts]
+        parts = {first: nest.lanes(min(unit.lanes, lanes.valid - first), unit.lanes) for first in firsts}
         with nest.afresh():  # a load for each pixel spares the vector pipes a move
-            return nest.pinned(nest.read(self.start, (channel + vector * unit.lanes + part.index,), part))
+            loads = [nest.read(self.start, (channel + at + part.index,), part) for at, part in parts.items()]
+        return [nest.pinned(load) for load in loads]
 
     def _line(
         self, batch: Expr, y: Expr, x: Expr, width: int, channel: Expr, lanes: Lanes

@@ -66,11 +66,12 @@ def exact(value: Value, requantized: Any, *operands: Any, **options: Any) -> Val
     return replace(value, requantized=lambda spec, steps: requantized(spec, steps, *tensors, **options))
 
 
-def centred(x: Any) -> Any:
+def centred(x: Any, origin: int | None = None) -> Any:
+    """Return the stored integers in int32, less their zero point or another origin."""
     from acl_tvm.graph.tensor import compute
 
-    tensor = labelled(x, x.spec)
-    return compute(Spec(x.shape, "int32"), lambda *at: tensor(*at).astype("int32") - x.spec.zero_point)
+    tensor, zero = labelled(x, x.spec), x.spec.zero_point if origin is None else origin
+    return compute(Spec(x.shape, "int32"), lambda *at: tensor(*at).astype("int32") - zero)
 
 
 def multiply(spec: Spec, steps: Steps, a: Any, b: Any) -> "Tensor":
