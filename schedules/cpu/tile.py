@@ -66,10 +66,10 @@ class Tile:
                 sums.set(
                     nest.pinned(unit.multiply(nest, sums.peek(), right(step, register), *left(step, group)))
                 )
-                for later, row, column in order[number + ahead :][: ahead > 0]:
+                for later, _, column in order[number + ahead :][: ahead > 0]:
                     right(later, column)
-                    if unit.rows == 1:
-                        left(later, row)
+                for later, row, _ in order[number + (ahead + 1) // 2 :][: ahead > 0 and unit.rows == 1]:
+                    left(later, row)  # any sooner, and a full tile would spill
 
     def save(self, scratch: Tensor, slot: Expr) -> None:
         """Put the sums aside between blocks of K, as they are."""
