@@ -6,7 +6,7 @@ Inside, a signal is float32 (part, outer, n, inner): part 0 is real and 1 imagin
 import cmath
 import math
 from collections.abc import Callable, Sequence
-from functools import wraps
+from functools import reduce, wraps
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -24,7 +24,7 @@ from acl_tvm.operators.slicing import pad, part
 from acl_tvm.operators.windows import permuted
 from acl_tvm.spec import FLOATS, Array, Spec
 
-RADICES = (8, 4, 2, 3, 5, 7)
+RADICES = (8, 4, 2, 3, 5, 7, 11, 13, 17, 19, 23, 29, 31)
 LONG_RUN = 8  # elements that are worth a vector
 
 
@@ -60,16 +60,32 @@ def _table(values: Array) -> Tensor:
     return constant(np.stack([values.real, values.imag]).astype("float32"))
 
 
+def _odd_butterfly(values: Sequence[Complex], sign: int) -> list[Complex]:
+    """Mirrored values share a cosine and a sine, and so do mirrored results: a quarter of the multiplies."""
+    count, (first, *rest) = len(values), values
+    mirrored = list(zip(rest[: count // 2], reversed(rest), strict=False))
+    sums, gaps = [a.plus(b) for a, b in mirrored], [a.minus(b).turned(sign / 4) for a, b in mirrored]
+    results = [reduce(Complex.plus, sums, first)] * count
+    for k in range(1, count // 2 + 1):
+        angles = 2 * np.pi * k / count * np.arange(1, count // 2 + 1)
+        even, odd = _weighted(sums, np.cos(angles), first), _weighted(gaps, np.sin(angles))
+        results[k], results[-k] = even.plus(odd), even.minus(odd)
+    return results
+
+
+def _weighted(values: Sequence[Complex], weights: Array, total: Complex | None = None) -> Complex:
+    for value, weight in zip(values, weights.tolist(), strict=True):
+        parts = zip(value, total or (None, None), strict=True)
+        total = Complex(*(x * weight if before is None else fma(x, weight, before) for x, before in parts))
+    assert total is not None
+    return total
+
+
 def _butterfly(values: Sequence[Complex], sign: int) -> list[Complex]:
     """The transform of a few values, written out."""
     count = len(values)
     if count % 2:
-        results = [values[0]] * count
-        for j, value in enumerate(values[1:], 1):
-            results = [
-                total.plus(value.turned(sign * (j * k % count) / count)) for k, total in enumerate(results)
-            ]
-        return results
+        return _odd_butterfly(values, sign)
     even, odd = _butterfly(values[::2], sign), _butterfly(values[1::2], sign)
     pairs = [(a, b.turned(sign * k / count)) for k, (a, b) in enumerate(zip(even, odd, strict=True))]
     return [a.plus(b) for a, b in pairs] + [a.minus(b) for a, b in pairs]

@@ -20,7 +20,7 @@ def test_fft(target, wide):
     long, odd, prime, image, small = (
         signal(2, 512),
         signal(2, 105, 3),
-        signal(11),
+        signal(37),
         random((6, 16)),
         signal(3, 8),
     )
@@ -42,7 +42,7 @@ def test_fft(target, wide):
 
 
 @pytest.mark.wide
-@pytest.mark.parametrize("length", [*range(2, 34), 60, 97, 1000, 4096, 10007])
+@pytest.mark.parametrize("length", [*range(2, 34), 60, 429, 928, 97, 1000, 4096, 10007])
 def test_any_length(length):
     z = signal(3, length)
     np.testing.assert_allclose(acl.fft(z), np.fft.fft(z), atol=3e-6 * length**0.5)
