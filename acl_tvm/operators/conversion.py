@@ -9,7 +9,7 @@ from tvm import tirx
 
 from acl_tvm.errors import Error
 from acl_tvm.graph import primitives
-from acl_tvm.graph.primitives import Expr, clamp, const, decode, fma, let, round_to_int
+from acl_tvm.graph.primitives import Expr, clamp, const, decode, fma, let, rarely
 from acl_tvm.graph.tensor import Tensor, compute, compute_real
 from acl_tvm.operators.calling import OPERATORS, operator
 from acl_tvm.operators.checks import number, whole
@@ -38,8 +38,8 @@ def cast(x: Tensor, dtype: Any, *, saturate: bool = True, shift: int = 0) -> Ten
         if spec.dtype in FLOATS or x.dtype == "bool":
             return element.astype("uint8" if x.dtype == "bool" else element.ty.dtype)
         if x.dtype in FLOATS:
-            element = let(element, lambda real: _truncated(real, spec.dtype if saturate else "int64"))
-        elif shift:
+            return let(element, lambda real: _whole(real, spec.dtype, saturate))
+        if shift:
             element = _shifted(element, spec.dtype, shift)
         return primitives.saturate(element, spec.dtype) if saturate else element
 
@@ -57,14 +57,17 @@ def _floated(x: Expr) -> Expr:
     return tirx.reinterpret("float32", bits) - (WHOLE - middle)
 
 
-def _truncated(x: Expr, dtype: str) -> Expr:
-    """Return an integer that is right once it is saturated to `dtype`."""
-    limits = np.iinfo(dtype)
-    if limits.max < 2**31:
-        return round_to_int(tirx.trunc(x))
-    beyond = float(limits.max + 1)
-    inside = clamp(tirx.Select(tirx.isnan(x), 0.0, x), limits.min, beyond * (1 - 2**-24)).astype(dtype)
-    return tirx.Select(x >= beyond, const(limits.max, dtype), inside)
+def _whole(x: Expr, dtype: str, saturate: bool) -> Expr:
+    """Truncate a float32. Vector units convert fastest to int32, and few values lie beyond it."""
+    limits = np.iinfo(dtype if saturate else "int64")
+    number = tirx.Select(tirx.isnan(x), 0.0, x)
+    if limits.bits < 32:
+        return clamp(number, limits.min, limits.max).astype("int32").astype(dtype)
+    end = float(limits.max + 1)
+    inside = clamp(number, limits.min, end * (1 - 2**-24)).astype(limits.dtype.name)
+    large = tirx.Select(x >= end, const(limits.max, limits.dtype.name), inside)
+    small = primitives.saturate(x.astype("int32"), dtype) if saturate else x.astype("int32")
+    return rarely(tirx.Not(tirx.abs(x) < 2.0**31), large.astype(dtype), small.astype(dtype))
 
 
 def _shifted(x: Expr, dtype: str, shift: int) -> Expr:

@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from tvm import tirx
 
 from acl_tvm.errors import Error
-from acl_tvm.graph.primitives import Expr, clamp, const, dtype_of, saturate
+from acl_tvm.graph.primitives import Expr, const, dtype_of
 from acl_tvm.graph.tensor import Tensor, compute
 from acl_tvm.operators.axes import axis_of, element
 from acl_tvm.operators.calling import Indices, operator
@@ -15,9 +15,13 @@ from acl_tvm.spec import INTEGERS, Spec
 
 def located(index: Expr, extent: int) -> tuple[Expr, Expr]:
     """Return an index of any integer type as an int32 within the axis, and whether it was in range."""
-    narrow = saturate(index, "int32") if dtype_of(index) != "int32" else index
-    counted = narrow + ((narrow >> 31) & extent)
-    return clamp(counted, 0, max(extent - 1, 0)), counted.astype("uint32") < const(extent, "uint32")
+    dtype, low = dtype_of(index), index.astype("int32")
+    sign = const(0, "int32") if dtype.startswith("u") else low >> 31
+    counted = (low + (sign & extent)).astype("uint32")
+    valid = counted < const(extent, "uint32")
+    if dtype.endswith("64"):
+        valid = tirx.all(valid, tirx.EQ((index >> const(32, dtype)).astype("int32"), sign))
+    return tirx.min(counted, const(max(extent - 1, 0), "uint32")).astype("int32"), valid
 
 
 def _fetch(x: Tensor, spec: Spec, indices: Tensor, where: Callable[..., Sequence[Expr]], axes: range) -> Tensor:

@@ -175,6 +175,9 @@ def test_casts(target, wide):
                 gives=edges(dtype).astype(object).clip(0, 65535).astype("uint16"),
             )
         )
+    for dtype in ("uint8", "int32"):
+        wrapped = floats[:8].astype("int64").astype(dtype)
+        cases.append(case(acl.cast, floats[:8], dtype=dtype, saturate=False, gives=wrapped))
     short, byte = edges("int16"), edges("uint8")
     cases += [
         case(acl.cast, floats, dtype=to, gives=floats.astype(to), within=0)
