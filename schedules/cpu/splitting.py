@@ -9,7 +9,7 @@ import tvm_ffi
 from tvm import ir, te, tirx
 
 from acl_tvm.graph.primitives import Expr, const
-from acl_tvm.graph.tensor import Tensor, compute, reindex
+from acl_tvm.graph.tensor import Tensor, compute, loaded, reindex
 from acl_tvm.schedules.cpu.folding import Fold
 from acl_tvm.schedules.cpu.nest import THREAD_CYCLES, CpuNest
 from acl_tvm.schedules.cpu.reduction import Along, Columns, Window, finish, survey_reduction
@@ -35,7 +35,12 @@ def _parts(stage: Tensor, axis: int, first: int, count: int, size: int) -> Tenso
         def replace(variable: Expr) -> Expr:
             return next((new for old, new in pairs if old.same_as(variable)), variable)
 
-        term = tvm_ffi.structural_map(body.source[0], (ir.Var, replace))
+        def share(call: Expr) -> Expr:  # or a read that is used twice would count twice against fusing it
+            read = loaded(call)
+            return calls.setdefault((read.tensor, tvm_ffi.StructuralKey(read.indices)), call) if read else call
+
+        calls: dict[object, Expr] = {}
+        term = tvm_ffi.structural_map(body.source[0], [(ir.Var, replace), (ir.Call, share)], order="post")
         return tirx.Reduce(body.combiner, [term], spans, const(True, "bool"), 0)
 
     parts = compute(stage.spec.reshaped((count, *stage.shape)), partial)

@@ -121,3 +121,8 @@ def test_any_shape(target, wide, small_tasks):
 )
 def test_passes_share_one_kernel(function, shape):
     assert len(acl.build(function, acl.Spec(shape)).reports) == 1
+
+
+def test_a_split_reduction_stores_only_its_parts():
+    program = acl.build(acl.instance_normalization, acl.Spec((1, 128, 128, 8)), threads=2)
+    assert "split" in program.explain() and program.lowered.arena_bytes < 4096
