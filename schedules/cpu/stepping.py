@@ -1,6 +1,8 @@
-"""An 8-bit product of a few rows inside a recurrent step, by the GEMM's own micro-kernel."""
+"""A product of a few rows inside a recurrent step, by the GEMM's own micro-kernel."""
 
 from collections.abc import Iterator
+
+from tvm import tirx
 
 from acl_tvm.graph.patterns import Product
 from acl_tvm.graph.primitives import Expr
@@ -11,6 +13,7 @@ from acl_tvm.schedules.cpu.tile import Tile
 from acl_tvm.schedules.cpu.units import Unit, converted, units_for
 from acl_tvm.schedules.evaluation import Lanes
 from acl_tvm.schedules.offsets import offsets
+from acl_tvm.schedules.statements import as_index
 
 
 class StepProduct:
@@ -24,14 +27,20 @@ class StepProduct:
         )
         self.bias, _ = offsets(product, self.lhs.spec.zero_point, 0)
         self.length, rows = rhs.shape[2], self.lhs.shape[1]
-        self.columns = self.unit.lanes * min(nest.cpu.registers // 2 >> (rows - 1).bit_length(), 8)
+        self.columns = self.unit.lanes * min(nest.cpu.registers * 3 // 4 // rows, 8 if rows < 3 else 4)
         self.rhs = panels(rhs, self.columns, self.unit.depth)
 
-    def sums(self) -> Iterator[tuple[tuple[Expr, ...], Expr, Lanes]]:
-        """Yield the indices, the values and the lanes of every vector of the result."""
-        for first, columns in self.nest.tiles(self.length, self.columns):
-            for row, column, value, lanes in self._tile(first, columns).results("int32"):
-                yield (0, row, first + column), value, lanes
+    def sums(self, time: Expr) -> Iterator[tuple[tuple[Expr, ...], Expr, Lanes]]:
+        """Yield the indices, the values and the lanes of every vector of the result.
+
+        Every other step goes backwards, and so begins with the weights that are still in the cache.
+        """
+        nest, count = self.nest, self.rhs.shape[1]
+        for turn in nest.loop(count):
+            panel = nest.let(tirx.Select(tirx.EQ(time % 2, 0), as_index(turn), as_index(count - 1 - turn)))
+            for first, columns in nest.tile(panel, self.length, self.columns):
+                for row, column, value, lanes in self._tile(first, columns).results(self.unit.sums):
+                    yield (0, row, first + column), value, lanes
 
     def _tile(self, first: Expr, columns: int) -> Tile:
         nest, unit, bias, (_, rows, depth) = self.nest, self.unit, self.bias, self.lhs.shape

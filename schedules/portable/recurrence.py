@@ -18,8 +18,6 @@ from acl_tvm.schedules.portable.base import Portable, register_everywhere, varia
 from acl_tvm.schedules.registry import Job, Knobs
 from acl_tvm.schedules.statements import as_index
 
-ACCUMULATORS = 8  # enough to hide the latency of two multiply-add pipes
-
 
 @register_everywhere
 class Persistent(Portable):
@@ -53,7 +51,6 @@ class _Team:
         self.group, self.member, self.size = group, member, size
         self.pattern: Recurrence = job.pattern
         self.items = self.pattern.states[0].shape[0]
-        self.panel = width * (1 if job.target.gpu else ACCUMULATORS >> (self.items - 1).bit_length())
         self.memory: dict[Tensor, Tensor] = {}
         self.products: dict[Tensor, StepProduct] = {}
 
@@ -61,10 +58,10 @@ class _Team:
         nest, pattern = self.nest, self.pattern
         nest.provided = {pattern.group: Index(as_index(self.group), False)}
         for stage in pattern.stages:
-            if isinstance(stage.pattern, Product) and stage.dtype == "int32" and not self.job.target.gpu:
+            if isinstance(stage.pattern, Product) and not self.job.target.gpu:
                 self.products[stage] = StepProduct(nest, stage.pattern)
             elif isinstance(stage.pattern, Product):
-                nest.provided[stage.pattern.rhs] = _in_panels(stage.pattern.rhs, self.panel)
+                nest.provided[stage.pattern.rhs] = _in_panels(stage.pattern.rhs, self.width)
         for state, start in zip(pattern.states, pattern.starts, strict=True):
             self._keep(start, state)
         # Besides reductions and the new states, what would be computed many times over is kept.
@@ -113,9 +110,9 @@ class _Team:
         nest, (*rows, length) = self.nest, stage.shape
         if (product := self.products.get(stage)) and stage not in nest.provided:
             self._keep(product.lhs, product.lhs)
-            yield from product.sums()
+            yield from product.sums(nest.provided[self.pattern.time].expr)
             return
-        for start, size in self._pieces(length, self.panel if stage.reduction else self.width):
+        for start, size in self._pieces(length, self.width):
             for lanes, columns in vectors(nest, start, size, self.width):
                 points = [(*row, column) for row in np.ndindex(*rows) for column in columns]
                 for point, value in zip(points, _values(nest, stage, points, lanes), strict=True):
