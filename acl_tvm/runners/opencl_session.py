@@ -112,7 +112,8 @@ class Session:
             np.less_equal(source.local_size, device.handle.max_work_item_sizes[:3])
         ):
             return step
-        if "get_local_id" not in source.code:  # its work-items need no other, so any grouping will do
+        # If its work-items need no other, any grouping will do. They then ask for a group's size, if anything.
+        if "get_local_id" not in source.code or "get_local_size" in source.code:
             return self._bound(launch, device.program(in_any_groups(self._code(launch))), None)
         raise Error(
             f"{launch.label} needs work-groups of {source.local_size}, and {device.name} runs {limit} "

@@ -1,6 +1,6 @@
 """The one GEMM core of OpenCL: every product and convolution schedule is a plan for it."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from tvm import tirx
@@ -9,6 +9,7 @@ from acl_tvm.graph.patterns import Convolution
 from acl_tvm.graph.primitives import Expr, dtype_of, storage
 from acl_tvm.graph.tensor import Tensor, ravel, unravel
 from acl_tvm.schedules.evaluation import Lanes
+from acl_tvm.schedules.opencl.machine import on_desktop
 from acl_tvm.schedules.opencl.nest import PIXEL, OpenClNest
 from acl_tvm.schedules.opencl.operands import Block, Packed, Reader, in_place, texture_of, tile_start
 from acl_tvm.schedules.opencl.plan import TEAM, Plan, sizes_of
@@ -37,6 +38,7 @@ class Core:
         self.sizes = sizes_of(job, plan.sliding)
         self.unit = unit_for(job, nest, plan.mmul)
         self.lanes = nest.lanes(plan.n0)
+        self.terms = self.unit.terms(self.product)
         self.convolves = isinstance(self.product, Convolution)
 
     def emit(self) -> None:
@@ -191,38 +193,40 @@ class Core:
             register.set(total)
 
     def _finish(self, seat: Seat, m: Expr, n: Expr) -> None:
-        nest, lanes, anchor = self.nest, self.lanes, self.job.anchor
-        by_column, by_row = self.unit.terms(self.product)
-
-        def store(row: Expr, total: Expr) -> None:
-            for term, at in ((by_column, n + lanes.index), (by_row, m + row)):
-                if term is not None:
-                    total = nest.operate(tirx.Add, total, nest.read(term, (seat.z, at), lanes))
-            nest.finish(anchor, (seat.z, m + row, n + lanes.index), total, lanes)
-
-        totals = [nest.cast(register.get(), anchor.dtype) for register in self.sums]
+        totals = [self.nest.cast(register.get(), self.job.anchor.dtype) for register in self.sums]
         if seat.team.size > 1:
-            self._gather(seat, totals, store)
+            self._gather(seat, totals, m, n)
             return
-        for _ in nest.when(seat.wanted):
+        for _ in self.nest.when(seat.wanted):
             for row, total in enumerate(totals):
-                store(row, total)
+                self._store(seat.z, m + row, n, total, self.lanes)
 
-    def _gather(self, seat: Seat, totals: Sequence[Expr], store: Callable[[Expr, Expr], None]) -> None:
-        """Add up a team's parts through local memory. Its members then share the tile's rows."""
-        nest, team, lanes = self.nest, seat.team, self.nest.lanes(self.lanes.count)
-        parts = nest.shared(Spec((len(totals), team.size, team.teams, lanes.count), self.job.anchor.dtype))
+    def _gather(self, seat: Seat, totals: Sequence[Expr], m: Expr, n: Expr) -> None:
+        """Add up a team's parts through local memory. Its members share the tile's rows, or else its cells."""
+        nest, team, whole = self.nest, seat.team, self.nest.lanes(self.lanes.count)
+        parts = nest.shared(Spec((len(totals), team.size, team.teams, whole.count), self.job.anchor.dtype))
         for row, total in enumerate(totals):
-            nest.write(parts, (row, team.member, team.number, lanes.index), total, lanes)
+            nest.write(parts, (row, team.member, team.number, whole.index), total, whole)
         nest.barrier()
+        by_cell = team.size > len(totals)  # there are members to spare
+        pieces, read, stored = (
+            (self.plan.n0, nest.lanes(1), nest.lanes(1)) if by_cell else (1, whole, self.lanes)
+        )
         for _ in nest.when(seat.wanted):
-            for row in team.share(nest, len(totals)):
-                whole = nest.register(nest.fill(0, parts.dtype, lanes.count))
-                nest.unroll(0 if nest.gpu.family == "generic" else 1)  # a mobile GPU has little room for code
+            for piece in team.share(nest, len(totals) * pieces):
+                row, column = nest.let(piece // pieces), nest.let(piece % pieces)
+                total = nest.register(nest.fill(0, parts.dtype, read.count))
+                nest.unroll(0 if on_desktop(self.job) else 1)  # a mobile GPU has little room for code
                 for member in nest.loop(team.size):
-                    part = nest.read(parts, (row, member, team.number, lanes.index), lanes)
-                    whole.set(nest.operate(tirx.Add, whole.get(), part))
-                store(row, whole.get())
+                    part = nest.read(parts, (row, member, team.number, column + read.index), read)
+                    total.set(nest.operate(tirx.Add, total.get(), part))
+                self._store(seat.z, m + row, n + column, total.get(), stored)
+
+    def _store(self, z: Expr, m: Expr, n: Expr, total: Expr, lanes: Lanes) -> None:
+        for term, at in zip(self.terms, (n + lanes.index, m), strict=True):
+            if term is not None:
+                total = self.nest.operate(tirx.Add, total, self.nest.read(term, (z, at), lanes))
+        self.nest.finish(self.job.anchor, (z, m, n + lanes.index), total, lanes)
 
 
 def _runs_along(job: Job, operand: Tensor, axis: int) -> bool:

@@ -7,10 +7,10 @@ from typing import Any, ClassVar
 
 from acl_tvm.schedules.opencl import tables
 from acl_tvm.schedules.opencl.core import Core
-from acl_tvm.schedules.opencl.machine import gpu_of
+from acl_tvm.schedules.opencl.machine import gpu_of, on_desktop
 from acl_tvm.schedules.opencl.nest import OpenClNest
 from acl_tvm.schedules.opencl.operands import Layout
-from acl_tvm.schedules.opencl.plan import TEAM, Plan, estimate
+from acl_tvm.schedules.opencl.plan import TEAM, Plan, estimate, sizes_of
 from acl_tvm.schedules.opencl.units import HALF, MATRIX_MULTIPLY, dot_extension
 from acl_tvm.schedules.registry import Declined, Job, Knobs, Schedule, matching, register
 
@@ -69,6 +69,8 @@ class Planned(Schedule):
 
     def shortlist(self, job: Job, fixed: Knobs) -> Iterable[Knobs]:
         values = {knob: tried[: self.estimated.get(knob, 1)] for knob, tried in self.tried.items()}
+        if "split" in values and on_desktop(job) and sizes_of(job).length % 4:
+            values["k0"] = (4, 1)  # the rows are not aligned, so a team may do better to read them side by side
         for knob, value in {**self.tabled(job), **fixed}.items():
             if knob not in values:
                 raise Declined(f"it has no knob {knob!r}, only {', '.join(values)}")

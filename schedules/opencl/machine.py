@@ -26,6 +26,10 @@ def gpu_of(job: Job) -> Gpu:
     return job.target.gpu
 
 
+def on_desktop(job: Job) -> bool:
+    return gpu_of(job).family == "generic"
+
+
 def largest_group(gpu: Gpu) -> int:
     """Return a work-group size that the device runs even for a kernel that uses all of its registers."""
     safe = {"midgard": 64, "generic": 256}.get(gpu.family, 128)

@@ -142,7 +142,12 @@ class OpenClNest(Arithmetic):
         if count == 1:
             return as_index(0)
         position = self.variable(count, name=f"{kind}_{'xyz'[axis]}")
-        self.add(tirx.Bind(position, snippet("int32", f"(int)get_{kind}_id({axis})")))
+        text = f"(int)get_{kind}_id({axis})"
+        if kind == "global" and self.gpu.family == "generic":
+            # NVIDIA's global id has 64 bits. Its compiler then forms addresses in the high halves of 64-bit
+            # products, which driver 580's assembler can get wrong.
+            text = f"(int)get_group_id({axis}) * (int)get_local_size({axis}) + (int)get_local_id({axis})"
+        self.add(tirx.Bind(position, snippet("int32", text)))
         return position
 
     def _parameter(self, tensor: Tensor) -> str:

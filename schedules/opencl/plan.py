@@ -13,7 +13,7 @@ from acl_tvm.schedules.opencl.units import dot_extension
 from acl_tvm.schedules.registry import Job
 
 TEAM = 4  # arm_matrix_multiply works on 4x4 work-items
-WARP, LINE_BYTES = 32, 128
+WARP, LINE_BYTES, UNIT_ITEMS, UNIT_REGISTERS = 32, 128, 2048, 65536  # of a desktop GPU
 LOCAL_BYTES = 16384  # half of what OpenCL promises
 
 
@@ -89,7 +89,7 @@ def estimate(job: Job, plan: Plan) -> float:
         lhs_loads=rows * math.ceil(k0 * size / 16),
         rhs_loads=vectors * math.ceil(lanes * size / 16),
     )
-    cycles = (_on_desktop if machine.gpu_of(job).family == "generic" else _on_mobile)(job, plan, sizes, step)
+    cycles = (_on_desktop if machine.on_desktop(job) else _on_mobile)(job, plan, sizes, step)
     copied = [product.rhs] * bool(plan.rhs) + [product.lhs] * bool(plan.lhs or plan.texture)
     return cycles + sum(machine.copy_cycles(job, tensor.size) for tensor in copied if not tensor.constant)
 
@@ -112,21 +112,20 @@ def _on_mobile(job: Job, plan: Plan, sizes: Sizes, step: Step) -> float:
 
 
 def _on_desktop(job: Job, plan: Plan, sizes: Sizes, step: Step) -> float:
-    """Warps share cache lines, and a unit takes whole work-groups. The weights are fitted to an NVIDIA H100."""
+    """Warps share cache lines, and a unit takes whole work-groups. The weights are fitted to an NVIDIA H200."""
     (across, down), size = plan.tiles(sizes), np.dtype(job.pattern.rhs.dtype).itemsize
     launched = sizes.multis * -(-across // plan.gx) * -(-down // plan.gy)
     groups = -(-launched // machine.gpu_of(job).compute_units)
-    warps = groups * -(-plan.gx * plan.gy * plan.split // WARP)
-    wide = min(plan.gx, WARP)
+    items, wide = plan.gx * plan.gy * plan.split, min(plan.gx, WARP)
     deep = min(plan.split, WARP // wide)
-    lhs_loads = step.lhs_loads * (plan.k0 if sizes.length % 4 else 1) ** 0.5
-    lines = lhs_loads * (WARP // (wide * deep)) * math.ceil(deep * plan.k0 * size / LINE_BYTES)
-    lines += step.rhs_loads * deep * math.ceil(wide * plan.n0 * size / LINE_BYTES)
-    waiting = step.repeats * (64 + 44 * (lhs_loads + step.rhs_loads))
-    working = warps * (
-        step.repeats * (0.25 * step.products + 0.5 * lines) + 3.6 * plan.m0 * plan.n0 * (plan.split > 1)
-    )
-    return machine.LAUNCH + waiting + working + 86 * groups
+    lines = 0.9 * step.lhs_loads * (WARP // (wide * deep)) * math.ceil(deep * plan.k0 * size / LINE_BYTES)
+    lines += 0.6 * step.rhs_loads * deep * math.ceil(wide * plan.n0 * size / LINE_BYTES)
+    working = groups * -(-items // WARP) * step.repeats * (0.1 * step.products + lines)
+    # The groups that fit a unit's registers together wait for their loads together.
+    registers = 24 + plan.m0 * plan.n0 + 0.7 * (plan.m0 + plan.n0) * plan.k0
+    waves = math.ceil(groups / max(min(UNIT_ITEMS, UNIT_REGISTERS / registers) // items, 1))
+    loads = step.lhs_loads * (min(plan.k0, 4) if sizes.length % 4 else 1) + step.rhs_loads
+    return machine.LAUNCH + working + 38 * waves * step.repeats * loads + 155 * groups
 
 
 def _power_of_two(least: int) -> int:

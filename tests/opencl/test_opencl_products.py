@@ -189,3 +189,16 @@ def test_a_device_without_tables_splits_only_long_sums():
 def test_what_cannot_run_says_why(target, schedule, message):
     with pytest.raises(acl.Error, match=message):
         acl.validate(acl.gemm, acl.Spec((8, 8)), acl.Spec((8, 8)), target=target, schedule=schedule)
+
+
+def test_bytes_read_one_by_one_after_the_loop():
+    # With 64-bit global ids, NVIDIA's assembler once read the wrong byte of a here.
+    a, b = draw((2, 1, 75), "uint8", 131), draw((2, 75, 101), "uint8", 131)
+    program = build(acl.gemm, a, b, target="opencl", schedule="reshaped:m0=1,n0=2,k0=16,transpose=false")
+    assert_product(program, a, b)
+
+
+@pytest.mark.parametrize("knobs", ["m0=3,n0=3,split=4", "m0=4,n0=4,split=2", "m0=1,n0=8,k0=1,split=32"])
+def test_a_team_shares_rows_or_cells_of_its_tile(knobs):
+    a, b = draw((7, 45), "int8", 3), draw((45, 13), "int8", -2)
+    assert_product(build(acl.gemm, a, b, schedule=f"split_k:{knobs}"), a, b)

@@ -36,6 +36,7 @@ NETWORKS = {
     "196x256x128 49x512x2304 49x512x4608 49x512x256 1x1000x512",
     "MiniLM": "128x384x384 128x1536x384 128x384x1536",
 }
+SPANS = (16, 4096), (16, 1536), (16, 4608)  # of a random M, N and K, evenly on a log scale
 TILES = "1x2x16 1x4x16 2x2x4 2x2x16 2x4x8 2x4x16 4x4x4 4x4x8 4x4x16 4x8x4 8x4x4 8x8x4"
 GROUPS = [(32, 4), (16, 4), (16, 16), (8, 8), (8, 4), (4, 16), (2, 16), (32, 1)]
 FINALISTS = 4
@@ -49,11 +50,19 @@ def run(options: Options) -> Iterator[Row]:
         for kind, text in itertools.product(KINDS, LIKE_NAMED.split()):
             if options.wants(group := f"OpenCL {kind}", f"gemm {text}"):
                 yield _like_named(pool, group, f"gemm {text}", kind, _shape(text))
-        group = "OpenCL default"
-        layers = [(f"{name} gemm {text}", _shape(text)) for name in NETWORKS for text in NETWORKS[name].split()]
-        for case, shape in layers:
+        for group, case, shape in _layers(options):
             if options.wants(group, case):
                 yield from _default(pool, group, case, shape)
+
+
+def _layers(options: Options) -> Iterator[tuple[str, str, Shape]]:
+    for name, texts in NETWORKS.items():
+        yield from (("OpenCL default", f"{name} gemm {text}", _shape(text)) for text in texts.split())
+    group = "OpenCL default, random shapes"
+    for m, n, k in options.drawn(
+        group, lambda r: [round(low * (high / low) ** r.random()) for low, high in SPANS]
+    ):
+        yield group, f"gemm {m}x{n}x{k}", (m, n, k)
 
 
 def _like_named(pool: Pool, group: str, case: str, kind: str, shape: Shape) -> Row:
@@ -85,7 +94,7 @@ def _default(pool: Pool, group: str, case: str, shape: Shape) -> Iterator[Row]:
     packing = {"reshaped": empty_kernel().event_seconds()}
     theirs = min(_acl_best(pool, kind, shape).event_seconds() + packing.get(kind, 0) for kind in kinds)
     ours, problem = sum(runner.time_launches([a], SAMPLES)), _problem(runner.lowered, a, b)
-    yield Row(group, case, f"{name}, events", "ACL", ours, theirs, "s", goal=2.0, problem=problem)
+    yield Row(group, case, f"{name}, events", "ACL", ours, theirs, "s", goal=2.0, floor=1.0, problem=problem)
     ours, repeated = min(runner.time([a], CALLS, SAMPLES)), f"{name}, repeated calls"
     theirs, result = clblast(a, b)  # which gives the event of its last kernel alone
     yield Row(group, case, repeated, "CLBlast", ours, theirs, "s", problem=cases.difference(result, a @ b))
