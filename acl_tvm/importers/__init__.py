@@ -8,11 +8,14 @@ from acl_tvm.errors import Error
 from acl_tvm.importers.network import Network
 
 
-def from_onnx(path: str | os.PathLike[str]) -> Network:
-    """Read an ONNX file as a function for `build`."""
+def from_onnx(path: str | os.PathLike[str], *, pad_selections: bool = False) -> Network:
+    """Read an ONNX file as a function for `build`.
+
+    With `pad_selections`, NonMaxSuppression gives as many rows as it could choose; the unused ones are -1.
+    """
     with _extra("onnx"):
         from acl_tvm.importers.onnx.model import OnnxNetwork
-    return OnnxNetwork(path).checked()
+    return OnnxNetwork(path, bool(pad_selections)).checked()
 
 
 def from_tflite(path: str | os.PathLike[str]) -> Network:

@@ -273,3 +273,21 @@ def test_a_model_composes_with_operators_and_takes_constants(tmp_path):
     network = read(path := w.save(tmp_path / "parts.onnx", w.node("Add", y, w.input("shift", (3,)))))
     program = acl.build(lambda x: acl.relu(network(x, longs(4, 3), shift)), acl.Spec((2, 6)))
     assert_close(program(x), [reference(path, x, longs(4, 3), shift)[0].clip(0)])
+
+
+@pytest.mark.parametrize("centred, most", [(0, 4), pytest.param(1, 2**40, marks=pytest.mark.wide)])
+def test_suppression_is_padded_only_on_request(tmp_path, centred, most):
+    w, inputs = OnnxWriter(), (abs(floats(2, 9, 4)), floats(2, 3, 9))
+    operands = (
+        w.input("boxes", (2, 9, 4)),
+        w.input("scores", (2, 3, 9)),
+        longs(most),
+        *np.float32([[0.2], [0.1]]),
+    )
+    path = w.save(tmp_path / "nms.onnx", w.node("NonMaxSuppression", *operands, center_point_box=centred))
+    (expected,), padded = reference(path, *inputs), acl.from_onnx(path, pad_selections=True)
+    rows = padded(*inputs)
+    assert (rows.shape, rows.dtype) == ((6 * min(most, 9), 3), "int64") and 0 < len(expected) < len(rows)
+    assert rows.tolist() == expected.tolist() + [[-1] * 3] * (len(rows) - len(expected))
+    with pytest.raises(acl.Error, match="pad_selections=True"):
+        acl.build(acl.from_onnx(path))  # not even from the cache

@@ -1,7 +1,7 @@
 """ONNX's resizing and regions of interest."""
 
 import math
-from typing import Any, NoReturn
+from typing import Any
 
 import numpy as np
 
@@ -10,7 +10,7 @@ from acl_tvm.errors import one_of
 from acl_tvm.importers import operations
 from acl_tvm.importers.nodes import Node, refuse
 from acl_tvm.importers.onnx.table import converts
-from acl_tvm.importers.values import Value, arranged, channels_last, numbers, real, reshape
+from acl_tvm.importers.values import Value, arranged, channels_last, number, numbers, real, reshape
 
 NHWC = channels_last(4)
 METHODS = {"nearest": "nearest", "linear": "bilinear", "bilinear": "bilinear", "cubic": "cubic"}
@@ -118,10 +118,35 @@ def roi_align(
 
 
 @converts("NonMaxSuppression")
-def suppress(*_operands: Any, **_options: Any) -> NoReturn:
-    raise acl.Error(
-        "its result's shape depends on the data; end the model before it, and call acl.non_max_suppression"
-    )
+def suppress(
+    boxes: Any,
+    scores: Any,
+    most: Any = None,
+    overlap: Any = None,
+    least: Any = None,
+    *,
+    center_point_box: int = 0,
+) -> Any:
+    """ONNX's rows of (batch, class, box) come first, and then -1s."""
+    batch, classes, count = scores.shape
+    wanted = min(max(number("max_output_boxes_per_class", most, 0), 0), count)
+    if not (total := batch * classes * wanted):
+        return np.zeros((0, 3), "int64")
+    corners = arranged(real(boxes))
+    if center_point_box:
+        centre, size = acl.split(corners, 2, axis=2)
+        corners = acl.concatenate([acl.add(centre, acl.multiply(size, half)) for half in (-0.5, 0.5)], axis=2)
+    limits = {
+        "iou_threshold": number("iou_threshold", overlap, 0),
+        "score_threshold": number("score_threshold", least),
+    }
+    chosen = acl.non_max_suppression(acl.expand_dims(corners, 1), arranged(real(scores)), wanted, **limits)
+    chosen = acl.reshape(chosen, (total, 1))
+    owners = np.indices((batch, classes, wanted), "int32")[:2].reshape(2, total).T
+    used = acl.greater_equal(chosen, 0)
+    rows = acl.select(used, acl.concatenate([owners, chosen], axis=1), -1)
+    _, order = acl.top_k(acl.reshape(used, total), total)  # which keeps equal ones in their order
+    return Value(acl.cast(acl.gather(rows, order), "int64"))
 
 
 @converts("MaxRoiPool")

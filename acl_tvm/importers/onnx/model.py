@@ -1,5 +1,6 @@
 """Read an ONNX file, and convert its nodes: constants fold, and the rest go to converters or bodies."""
 
+import os
 from collections.abc import Iterable, Sequence
 from typing import Any
 
@@ -24,6 +25,11 @@ UNFOLDED |= {"Shape", "Size", "Squeeze", "Unsqueeze"}
 
 
 class OnnxNetwork(Network):
+    def __init__(self, path: str | os.PathLike[str], pad_selections: bool) -> None:
+        super().__init__(path)
+        self._pad_selections = pad_selections
+        self._digest.update(b"pad_selections" * pad_selections)
+
     def _read(self, content: bytes) -> None:
         if kind := OTHER_FORMATS.get(content[4:8]):
             raise Error(f"{self.path} is not an ONNX model, but {kind}")
@@ -115,6 +121,11 @@ class OnnxNetwork(Network):
             branch = node.attributes["then_branch" if number("cond", operands[0]) else "else_branch"]
             known = dict(zip(node.inputs, operands, strict=True)) | self._initializers(branch)
             return self._inline(branch.node, known, [each.name for each in branch.output], node.version)
+        if node.kind == "NonMaxSuppression" and not self._pad_selections:
+            raise Error(
+                "its result's shape depends on the data; from_onnx(path, pad_selections=True) fills it up "
+                "with rows of -1"
+            )
         if node.kind in TABLE:
             return TABLE.convert(node, operands)
         body = function_body(node, operands)
