@@ -14,7 +14,7 @@ from acl_tvm.schedules.cpu.nest import CpuNest
 from acl_tvm.schedules.cpu.packing import pack_along_k, pack_along_p, panels, prefetch_next
 from acl_tvm.schedules.cpu.plan import Plan
 from acl_tvm.schedules.cpu.ramps import finish, ramp_of
-from acl_tvm.schedules.cpu.tile import Tile
+from acl_tvm.schedules.cpu.tile import Tile, in_registers
 from acl_tvm.schedules.cpu.units import converted
 from acl_tvm.schedules.evaluation import Lanes
 from acl_tvm.schedules.offsets import offsets
@@ -69,6 +69,7 @@ class Core:
         self.ramp = ramp_of(self.job)
         if self.ramp:
             self.bias = self.ramp.start(self.bias, self.job.anchor.shape[::2])
+        self.bias = None if self.bias is None else in_registers(self.bias, unit)
         if plan.rhs == "packed":
             self.rhs = panels(self.rhs, plan.columns, unit.depth, plan.problem.runs)
         elif plan.rhs == "narrow":
@@ -188,11 +189,13 @@ class Core:
             if not first:
                 tile.restore(self.sums, slot)
             elif bias is not None:
-                tile.start(lambda column, lanes: nest.read(bias, (z, n + column), lanes))
+                tile.start(lambda at, lanes: nest.read(bias, (z, n * plan.unit.rows + at), lanes))
         multiplies = len(tile.sums) * tile.width * ceil_div(plan.block_depth, plan.unit.depth)
+        tight = plan.unit.rows == 2 and plan.registers >= nest.cpu.registers  # unrolled, its zips would spill
+        unrolled = multiplies <= UNROLLED_MULTIPLIES and not tight
         for run in nest.loop(plan.block_runs, name="run"):
             lhs, rhs = self._lhs(block, rows, run), self._rhs(block, block.first_run + run, n, columns)
-            for k, count in self.chunks(block, plan.chunk, unrolled=multiplies <= UNROLLED_MULTIPLIES):
+            for k, count in self.chunks(block, plan.chunk, unrolled):
                 if count >= plan.chunk:
                     prefetch_next(
                         nest, plan, self.rhs, (z, n, block.first_run + run, block.first_k + k), rows.slot

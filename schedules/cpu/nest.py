@@ -30,7 +30,7 @@ NEON = {
     "saturating_shift": "sqshl",
     "round_to_int": "fcvtns",
 }
-LLVM_TYPES = {"float32": "float", "float16": "half", "int32": "i32"}
+LLVM_TYPES = {"float32": "float", "float16": "half", "int32": "i32", "int64": "i64"}
 BARRIER = """define linkonce_odr i32 @barrier{count}() alwaysinline {{
   call void asm sideeffect "", "{clobbers}~{{memory}}"()
   ret i32 0
@@ -128,6 +128,9 @@ class CpuNest(Nest):
             return self.concatenate([self.pinned(piece) for piece in pieces])
         if count * value.ty.dtype.bits < 128:
             return value
+        if dtype_of(value) not in LLVM_TYPES:
+            words = self.reinterpret(value, f"int32x{count * value.ty.dtype.bits // 32}")
+            return self.reinterpret(self.pinned(words), str(value.ty.dtype))
         dtype, kind = str(value.ty.dtype), "w" if self.cpu.arch == "aarch64" else "v"
         vector = f"<{lanes_of(value)} x {LLVM_TYPES[dtype_of(value)]}>"
         self.imports[PIN.format(vector=vector, name=f"pin_{dtype}", kind=kind)] = None

@@ -10,6 +10,7 @@ from acl_tvm.graph.primitives import Expr, dtype_of, lanes_of
 from acl_tvm.schedules.cpu.nest import CpuNest
 from acl_tvm.schedules.cpu.units import Unit
 from acl_tvm.schedules.evaluation import Lanes
+from acl_tvm.schedules.statements import vector_type
 
 # An operand's elements at (p, k), where p is a row of the lhs or a column of the rhs.
 Elements: TypeAlias = Callable[[Expr, Expr, Lanes], Expr]
@@ -23,7 +24,11 @@ def exactly(nest: CpuNest, elements: Elements, p: Expr, k: Expr, along: str, val
     """Read `valid` elements along "p" or "k" into a vector of `count`, with zeros in the rest."""
     lanes = nest.lanes(valid)
     value = elements(p + lanes.index, k, lanes) if along == "p" else elements(p, k + lanes.index, lanes)
-    return nest.concatenate([nest.concatenate([value], valid)], count)
+    value, bits = nest.concatenate([value], valid), value.ty.dtype.bits
+    if valid < count and valid * bits in (8, 16, 32) and count * bits in (32, 64):  # the load adds the zeros
+        word = nest.cast(nest.reinterpret(value, f"uint{valid * bits}"), f"uint{count * bits}")
+        return nest.reinterpret(word, vector_type(dtype_of(value), count))
+    return nest.concatenate([value], count)
 
 
 def along_k(nest: CpuNest, elements: Elements, rows: int, k: Expr, count: int, span: int) -> list[Expr]:
@@ -64,8 +69,9 @@ def lhs_in_rows(
 
         @cache
         def pair(part: int, group: int) -> list[Expr]:
-            vectors = [load(min(2 * group + row, rows - 1), part * span, span) for row in (0, 1)]
-            return nest.interleave(vectors, unit.depth)
+            size = unit.depth if count - part * span <= unit.depth else span
+            vectors = [load(min(2 * group + row, rows - 1), part * span, size) for row in (0, 1)]
+            return nest.interleave(vectors, unit.depth) if size == span else [nest.concatenate(vectors)]
 
         def by_lane(step: int, row: int) -> tuple[Expr, int]:
             """A ragged end is read in halves and quarters, which spares the vector pipes joining them."""
@@ -86,9 +92,11 @@ def lhs_in_panel(nest: CpuNest, unit: Unit, panel: Elements) -> Lhs:
     lanes, groups = nest.lanes(unit.steps * unit.depth), unit.steps // unit.rows
 
     def chunk(first: Expr, _: int) -> Callable[[int, int], tuple[Expr, int]]:
-        load = cache(
-            lambda step, part: panel(first // unit.depth + step, part * lanes.count + lanes.index, lanes)
-        )
+        @cache
+        def load(step: int, part: int) -> Expr:
+            vector = panel(first // unit.depth + step, part * lanes.count + lanes.index, lanes)
+            return nest.pinned(vector)  # or LLVM would load only the lanes in use, piece by piece
+
         return lambda step, group: (load(step, group // groups), group % groups)
 
     return chunk

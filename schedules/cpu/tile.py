@@ -8,11 +8,22 @@ import numpy as np
 from tvm import tirx
 
 from acl_tvm.graph.primitives import Expr
-from acl_tvm.graph.tensor import Tensor
+from acl_tvm.graph.tensor import Tensor, compute
 from acl_tvm.schedules.cpu.nest import CpuNest
 from acl_tvm.schedules.cpu.operands import Lhs, Rhs
 from acl_tvm.schedules.cpu.units import Unit
 from acl_tvm.schedules.evaluation import Lanes
+from acl_tvm.schedules.statements import vector_type
+from acl_tvm.spec import Spec, ceil_div
+
+
+def in_registers(bias: Tensor, unit: Unit) -> Tensor:
+    """Lay a bias of (multis, N) out as the sums are. Where a register holds two rows, each pair comes twice."""
+    if unit.rows == 1:
+        return bias
+    multis, columns = bias.shape
+    spec = Spec((multis, 2 * ceil_div(columns, unit.lanes) * unit.lanes), bias.dtype)
+    return compute(spec, lambda z, at: bias(z, tirx.min(at // 4 * 2 + at % 2, columns - 1))).store()
 
 
 class Tile:
@@ -21,30 +32,24 @@ class Tile:
         if vacate:  # or constants that LLVM has hoisted from other loops may push the sums out of registers
             nest.barrier(vacated=nest.cpu.registers)
         zero = nest.fill(0, unit.sums, unit.lanes)
-        self.width = -(-columns // unit.lanes) * unit.rows  # registers across
+        self.width = ceil_div(columns, unit.lanes) * unit.rows  # registers across
         self.sums = [[nest.register(zero) for _ in range(self.width)] for _ in range(0, rows, unit.rows)]
 
     def start(self, bias: Callable[[Expr, Lanes], Expr]) -> None:
-        """Start every row from one value for each column. Loading it again spares the vector pipes a move."""
+        """Start every row from a bias `in_registers`. Loading it again spares the vector pipes a move."""
         nest, unit = self.nest, self.unit
+        length = self.columns if unit.rows == 1 else self.width * unit.lanes
         for group in self.sums:
             with nest.afresh():
-                for register, sums in enumerate(group):
-                    first = register // unit.rows * unit.lanes
-                    lanes = nest.lanes(min(unit.lanes, self.columns - first), unit.lanes)
-                    value = nest.cast(bias(first + lanes.index, lanes), unit.sums)
-                    sums.set(
-                        value
-                        if unit.rows == 1
-                        else nest.shuffle([value], [register % 2 * 2 + lane % 2 for lane in range(4)])
-                    )
-            if unit.rows == 1:
-                nest.barrier()
+                for first, sums in zip(range(0, length, unit.lanes), group, strict=True):
+                    lanes = nest.lanes(min(unit.lanes, length - first), unit.lanes)
+                    sums.set(nest.cast(bias(first + lanes.index, lanes), unit.sums))
+            nest.barrier()
 
     def multiply(self, lhs: Lhs, rhs: Rhs, first: Expr, count: int) -> None:
         """Add the products for `count` values of k from `first` on, unrolled and in exactly this order."""
         nest, unit, left = self.nest, self.unit, lhs(first, count)
-        groups, steps = range(len(self.sums)), range(-(-count // unit.depth))
+        groups, steps = range(len(self.sums)), range(ceil_div(count, unit.depth))
         right = cache(
             lambda step, register: rhs(
                 first + step * unit.depth, min(unit.depth, count - step * unit.depth), register
@@ -90,12 +95,14 @@ class Tile:
         joined = max(1, unit.vector_bytes // np.dtype(dtype).itemsize // unit.lanes)
         for row in range(self.rows):
             if row % unit.rows == 0:  # pinned, so that rows go one by one and their steps mix on the pipes
-                group = [nest.pinned(register.peek()) for register in self.sums[row // unit.rows]]
-            vectors = group
-            if unit.rows == 2:
-                vectors = [
-                    nest.interleave(vectors[at : at + 2], 2)[row % 2] for at in range(0, len(vectors), 2)
+                kind = "int64x2" if unit.rows == 2 else vector_type(unit.sums, unit.lanes)
+                group = [
+                    nest.pinned(nest.reinterpret(each.peek(), kind)) for each in self.sums[row // unit.rows]
                 ]
+            vectors = group
+            if unit.rows == 2:  # each register holds two columns of both rows
+                halves = (nest.interleave(group[at : at + 2], 1)[row % 2] for at in range(0, len(group), 2))
+                vectors = [nest.reinterpret(half, vector_type(unit.sums, unit.lanes)) for half in halves]
             for at in range(0, len(vectors), joined):
                 lanes = nest.lanes(min(joined * unit.lanes, self.columns - at * unit.lanes))
                 value = nest.concatenate(vectors[at : at + joined], lanes.count)
