@@ -1,35 +1,18 @@
 """Convolution on the GEMM core. Neither schedule makes an im2col of the whole image."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
-from acl_tvm.graph.patterns import Convolution, Sweep
-from acl_tvm.graph.primitives import Expr, storage
+from acl_tvm.graph.patterns import Convolution
+from acl_tvm.graph.primitives import Expr
 from acl_tvm.graph.tensor import Tensor, inside, unravel, view
 from acl_tvm.schedules.cpu import operands
 from acl_tvm.schedules.cpu.core import Block, Core, Rows, Task
 from acl_tvm.schedules.cpu.gemm import Gemm
 from acl_tvm.schedules.cpu.nest import CpuNest
 from acl_tvm.schedules.cpu.plan import Plan, Problem, Staging
-from acl_tvm.schedules.evaluation import Lanes
-from acl_tvm.schedules.probe import stride
+from acl_tvm.schedules.cpu.staging import Band, is_pointwise, needs_staging, padding, runs_of
 from acl_tvm.schedules.registry import Job, Knobs, register
-from acl_tvm.spec import Spec
-
-SLACK = 16  # elements past the end of a staged line, so that its last load can be a whole vector
-
-
-def is_pointwise(convolution: Convolution) -> bool:
-    """Whether the image is the lhs as it stands."""
-    plain = all(
-        sweep[:2] == (1, 1) and not (sweep.before or sweep.after)
-        for sweep in (convolution.down, convolution.across)
-    )
-    return plain and convolution.lhs.shape[0] == 1
-
-
-def overhangs(sweep: Sweep, extent: int) -> bool:
-    return sweep.before > 0 or sweep.reach > extent
 
 
 class PointwiseCore(Core):
@@ -61,7 +44,7 @@ class Im2colCore(Core):
                     block, rows, run, row, lambda k, lanes: nest.read(image, (batch, y, x, first + k), lanes)
                 )
             else:
-                self.copy(block, rows, run, row, lambda _, lanes: _padding(nest, image, lanes))
+                self.copy(block, rows, run, row, lambda _, lanes: padding(nest, image, lanes))
 
 
 class DirectCore(Core):
@@ -69,71 +52,19 @@ class DirectCore(Core):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        convolution, plan = self.job.pattern, self.plan
-        self.down, self.across = convolution.down, convolution.across
-        self.channels = convolution.rhs.shape[1] // (self.down.size * self.across.size)
-        batches, height, width, channels = self.lhs.shape
-        self.lines = view(self.lhs, (batches, height, width * channels))
-        self.staged = None
-        if plan.stages:
-            lines = (plan.block_rows - 1) * (self.down.outputs > 1) * self.down.stride + self.down.span
-            self.staged = self.nest.scratch(
-                Spec((lines, self.across.reach * self.channels + SLACK), plan.unit.lhs)
-            )
-            self.reads_past = True
+        height = self.plan.block_rows if self.plan.problem.lines > 1 else 1
+        self.band = Band(self.job, self.nest, self.lhs, height, self.plan.stages)
+        self.reads_past = self.plan.stages
 
     def source(self) -> Tensor:
         return self.job.pattern.image
 
     def begin(self, task: Task) -> None:
-        if self.staged is None:
-            return
-        nest, staged, (_, height, width, total) = self.nest, self.staged, self.lhs.shape
-        left = min(self.across.before, self.across.reach)
-        pixels, channels = min(width, self.across.reach - left), self.channels
-
-        def vectors(start: Expr, count: int) -> Iterator[tuple[Expr, Lanes]]:
-            for at, valid in nest.tiles(count, self.plan.grain):
-                yield start + at + (lanes := nest.lanes(valid)).index, lanes
-
-        def pad(line: Expr, first: int, last: int) -> None:
-            for at, lanes in vectors(first * channels, (last - first) * channels):
-                nest.write(staged, (line, at), _padding(nest, self.lhs, lanes), lanes)
-
-        for line in nest.loop(staged.shape[0], name="line"):
-            y = nest.let(self.down.cell(self.first_line(task), 0) + line)
-            for present in nest.branch(inside([y], [height])):
-                pad(line, 0, left if present else self.across.reach)
-                if present:
-                    pad(line, left + pixels, self.across.reach)
-                    whole = channels == total and stride(self.job, self.lines, 2) == 1
-                    for x in nest.loop(1 if whole else pixels):
-                        for at, lanes in vectors(0, channels * (pixels if whole else 1)):
-                            place = (task.batch, y, at) if whole else (task.batch, y, x, task.z * channels + at)
-                            value = nest.read(self.lines if whole else self.lhs, place, lanes)
-                            nest.write(staged, (line, (left + x) * channels + at), value, lanes)
+        first = task.row_block * self.plan.block_rows if self.plan.problem.lines > 1 else 0
+        self.band.begin(task.batch, task.z, first)
 
     def elements(self, block: Block, rows: Rows, run: Expr) -> operands.Elements:
-        task = block.task
-        dy, dx = (
-            (run, 0)
-            if self.plan.problem.runs == self.down.size
-            else unravel(run, (self.down.size, self.across.size))
-        )
-
-        def read(row: Expr, k: Expr, lanes: Lanes) -> Expr:
-            x = (rows.first + row) * self.across.stride + dx * self.across.dilation
-            if self.staged is None:
-                return self.nest.read(
-                    self.lines, (task.batch, self.down.cell(rows.line, dy), x * self.channels + k), lanes
-                )
-            line = (rows.line - self.first_line(task)) * self.down.stride + dy * self.down.dilation
-            return self.nest.read(self.staged, (line, x * self.channels + k), lanes)
-
-        return read
-
-    def first_line(self, task: Task) -> Expr:
-        return task.row_block * self.plan.block_rows if self.down.outputs > 1 else 0
+        return lambda row, k, lanes: self.band.read(rows.line, rows.first + row, run, k, lanes)
 
 
 class ConvolutionGemm(Gemm):
@@ -176,32 +107,18 @@ class Direct(ConvolutionGemm):
         problem, convolution = super().problem(job), job.pattern
         if is_pointwise(convolution):
             return problem
-        down, across, (batches, height, width, _) = (
-            convolution.down,
-            convolution.across,
-            convolution.image.shape,
-        )
-        channels, runs = (
-            problem.depth // (down.size * across.size),
-            down.size * (across.size if across.dilation > 1 else 1),
-        )
-        lines = view(convolution.image, (batches, height, width * convolution.image.shape[3]))
-        padded = (
-            overhangs(down, height)
-            or overhangs(across, width)
-            or problem.multis > 1
-            or stride(job, lines, 2) != 1
-        )
+        down, across, runs = convolution.down, convolution.across, runs_of(convolution)
+        channels = problem.depth // (down.size * across.size)
         return replace(
             problem,
-            batches=batches,
+            batches=convolution.image.shape[0],
             lines=down.outputs,
             length=across.outputs,
             runs=runs,
             depth=problem.depth // runs,
             lhs_stride=across.stride * channels * problem.lhs_bytes,
             lhs_reuse=_reuse(convolution),
-            staging=Staging(padded, down.stride, down.span, across.reach * channels),
+            staging=Staging(needs_staging(job), down.stride, down.span, across.reach * channels),
         )
 
 
@@ -209,7 +126,3 @@ def _reuse(convolution: Convolution) -> float:
     return max(1, convolution.down.size / convolution.down.stride) * max(
         1, convolution.across.size / convolution.across.stride
     )
-
-
-def _padding(nest: CpuNest, image: Tensor, lanes: Lanes) -> Expr:
-    return nest.fill(image.spec.zero_point, storage(image.dtype), lanes.count)

@@ -9,9 +9,10 @@ from dataclasses import replace
 from acl_tvm.graph.primitives import Expr
 from acl_tvm.graph.tensor import Tensor, compute
 from acl_tvm.schedules.cpu import operands
-from acl_tvm.schedules.cpu.convolution import SLACK, Direct, DirectCore, is_pointwise
+from acl_tvm.schedules.cpu.convolution import Direct, DirectCore
 from acl_tvm.schedules.cpu.core import Block, Rows, Task
 from acl_tvm.schedules.cpu.plan import Problem
+from acl_tvm.schedules.cpu.staging import SLACK, is_pointwise
 from acl_tvm.schedules.registry import Declined, Job, register
 from acl_tvm.spec import BYTES, Spec, ceil_div
 
@@ -22,8 +23,8 @@ class WovenCore(DirectCore):
     def __post_init__(self) -> None:
         super().__post_init__()
         self.lanes = self.nest.lanes(16 // self.plan.unit.operand_bytes)
-        self.vectors = ceil_div(self.across.reach * self.channels, self.lanes.count)
-        length = self.vectors * self.lanes.count * self.down.size
+        self.vectors = ceil_div(self.band.across.reach * self.band.channels, self.lanes.count)
+        length = self.vectors * self.lanes.count * self.band.down.size
         self.woven = self.nest.scratch(Spec((self.plan.block_rows, length + SLACK), self.plan.unit.lhs))
 
     def weights(self) -> Tensor:
@@ -32,15 +33,15 @@ class WovenCore(DirectCore):
 
     def begin(self, task: Task) -> None:
         super().begin(task)
-        nest, down, count = self.nest, self.down, self.lanes.count
-        assert self.staged is not None
+        nest, down, count = self.nest, self.band.down, self.lanes.count
+        assert self.band.staged is not None
         whole = nest.lanes(count * down.size, count * down.size)
         order = [line * count + lane for lane in range(count) for line in range(down.size)]
         for row in nest.loop(self.plan.block_rows if down.outputs > 1 else 1, name="line"):
             for vector in nest.loop(self.vectors):
                 at = vector * count + self.lanes.index
                 lines = [
-                    nest.read(self.staged, (row * down.stride + dy * down.dilation, at), self.lanes)
+                    nest.read(self.band.staged, (row * down.stride + dy * down.dilation, at), self.lanes)
                     for dy in range(down.size)
                 ]
                 nest.write(
@@ -49,8 +50,8 @@ class WovenCore(DirectCore):
 
     def elements(self, block: Block, rows: Rows, run: Expr) -> operands.Elements:
         line, step = (
-            rows.line - self.first_line(block.task),
-            self.across.stride * self.channels * self.down.size,
+            rows.line - self.band.first_line,
+            self.band.across.stride * self.band.channels * self.band.down.size,
         )
         return lambda row, k, lanes: self.nest.read(self.woven, (line, (rows.first + row) * step + k), lanes)
 
