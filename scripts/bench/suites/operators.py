@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from functools import partial
+from itertools import chain
 from typing import Any
 
 import numpy as np
@@ -9,7 +10,8 @@ from threadpoolctl import threadpool_limits
 
 from bench import clock, model, operators
 from bench.cases import Case, difference, draw, values_of
-from bench.operators import Peer, ours
+from bench.operators import drawn
+from bench.operators.pairs import Peer, ours
 from bench.suites import Options, Row
 
 GOAL, FLOOR = 1.5, 0.8
@@ -24,6 +26,9 @@ def run(options: Options) -> Iterator[Row]:
                     case = case._replace(name=f"{family.__name__}: {case.name}, by {peer.name}")
                     if options.wants(group := f"operators, {size}", case.name):
                         yield _timed(group, case, peer)
+        for case, peer in chain.from_iterable(options.drawn(group := "operators, drawn", drawn.pairs)):
+            if options.wants(group, case.name):
+                yield _timed(group, case, peer)
         yield from _bandwidth(options)
     yield from model.compare("other operators", GOAL, _sample(), options, FLOOR)
 
