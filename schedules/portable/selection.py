@@ -111,7 +111,9 @@ class TopK(Portable):
     name, family = "heap", "selection"
 
     def cost(self, job: Job, knobs: Knobs) -> float:
-        return float(job.pattern.keys.size + 20 * job.anchor.size * math.log2(job.pattern.keys.shape[1] + 1))
+        keys = job.pattern.keys
+        level = 5 * np.dtype(keys.dtype).itemsize  # a wide key is looked up at each one
+        return float(keys.size + level * job.anchor.size * math.log2(keys.shape[1] + 1))
 
     def emit(self, job: Job, knobs: Knobs, nest: Nest) -> None:
         keys, (rows, k) = job.pattern.keys, job.anchor.shape

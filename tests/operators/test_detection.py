@@ -40,6 +40,13 @@ def test_top_k(target, wide):
     check(share(cases, target, wide, 2), target)
 
 
+@pytest.mark.parametrize("target", ["host", pytest.param("rpi5", marks=pytest.mark.wide)])
+def test_top_k_by_sorting(target):
+    odd = np.float32([0, -0.0, np.nan, np.inf, -np.inf, 0, -np.nan, 1e-40, -1])
+    rows = (odd, 9), (random((3, 700)), 650), (np.tile(random((2, 35), "int64"), 2), 70)
+    check([ranked(x, k, largest=k > 99)[1] for x, k in rows], target, schedule="radix")
+
+
 @settings(max_examples=6)
 @given(st.integers(1, 70), st.integers(0, 70), st.booleans())
 def test_any_top_k(length, k, largest):
