@@ -11,7 +11,7 @@ from acl_tvm.schedules.cpu.elementwise import compute_output, survey_map
 from acl_tvm.schedules.cpu.members import lined_up
 from acl_tvm.schedules.cpu.nest import LINE_BYTES, CpuNest
 from acl_tvm.schedules.cpu.survey import Survey, once_per_job, survey
-from acl_tvm.schedules.cpu.walk import Span, element_cycles, native_lanes, pieces, points, tiles, vectors
+from acl_tvm.schedules.cpu.walk import Span, element_cycles, pieces, points, register_lanes, tiles, vectors
 from acl_tvm.schedules.evaluation import Evaluation, Lanes
 from acl_tvm.schedules.probe import Probe
 from acl_tvm.schedules.registry import Declined, Job, Knobs, Schedule, register
@@ -20,6 +20,7 @@ from acl_tvm.spec import Shape, Spec
 SQUARE_BYTES = 16  # of a row of a tile
 AHEAD = 8  # rows between a prefetch and the use of its line
 CLASH_BYTES = 512  # rows that lie a multiple of this apart fall into too few sets of a cache
+DIRECT_LENGTH = 64  # of a block that is not staged, along the output's rows
 NARROW = 8  # rows up to this long are unrolled
 
 
@@ -69,12 +70,18 @@ class _Turning:
         self.side = _side(self.stage)
         self.width = self.side * max(min(job.target.cpu.vector_bytes, 32) // SQUARE_BYTES, 1)
 
-    def direct(self) -> None:
+    def direct(self, prefetch: bool) -> None:
         for top, rows in tiles(self.nest, self.down, self.side, self.tall):
             for left, columns in tiles(self.nest, self.across, self.width, self.wide):
                 lanes = self.nest.lanes(columns, self.width)
                 for row, value in enumerate(self._square(top, rows, left, columns)):
                     self._finish(top + row, left + lanes.index, value, lanes)
+                if prefetch:
+                    self._fetch_ahead(top, left + DIRECT_LENGTH)
+                    turns = LINE_BYTES * self.side // SQUARE_BYTES // self.width
+                    for row in range(0, self.side, turns):
+                        at = self._place(top + row + left // self.width % turns, left + DIRECT_LENGTH)
+                        self.nest.prefetch(self.nest.output, ravel(at, self.shape))
 
     def staged(self, block: Tensor, prefetch: bool) -> None:
         """Go through scratch, so that both the reads and the writes follow memory."""
@@ -85,7 +92,7 @@ class _Turning:
                 for row, value in enumerate(self._square(top, rows, left, columns)):
                     at = top + row - self.tall[0], left + lanes.index - self.wide[0]
                     nest.write(block, at, value, lanes)
-                if prefetch and self.stage.free:
+                if prefetch:
                     self._fetch_ahead(top, left + max(self.width, AHEAD))
         for row, _ in tiles(nest, self.down, 1, self.tall):
             for column, lanes in vectors(nest, self.across, line, self.wide):
@@ -98,7 +105,7 @@ class _Turning:
     def _fetch_ahead(self, top: Expr, left: Expr) -> None:
         """A line serves several tiles, so each one fetches its share of the columns from `left` on."""
         turns = LINE_BYTES // SQUARE_BYTES
-        for column in range(0, self.width, turns):
+        for column in range(0, self.width, turns) if self.stage.free else ():
             at = self._place(top, left + column + top // self.side % turns)
             _Prefetch(self.job, self.nest).read(self.stage, reindex(at, self.shape, self.stage.shape))
 
@@ -138,6 +145,7 @@ class Transposing(Schedule):
         line = LINE_BYTES // np.dtype(_subject(job)[0].dtype).itemsize
         yield {"block": 4 * line, "staged": False, "prefetch": False}
         if all(len(cuts) == 2 for cuts in survey_map(job).cuts):
+            yield {"block": 4 * line, "staged": False, "prefetch": True}
             large = max(128, 4 * line)
             for block, prefetch in (64, False), (large, True), (large, False), (64, True):
                 yield {"block": block, "staged": True, "prefetch": prefetch}
@@ -148,11 +156,11 @@ class Transposing(Schedule):
         filled = math.prod(-(-extent // side) * side / extent for extent in (shape[axis], shape[-1]))
         work = (found.work / cpu.vector_bytes + side.bit_length() / side) / cpu.vector_pipes
         # Prefetching pays beyond the last cache, which is far larger on x86 than on a board.
-        distant = job.root.spec.nbytes > cpu.l2_bytes * (32 if cpu.arch == "x86_64" else 2)
+        caches = job.root.spec.nbytes / cpu.l2_bytes / (32 if cpu.arch == "x86_64" else 2)
         steps = [math.prod(shape[axis + 1 :]), *(load[-1] or 1 for load in found.loads)]
         clashes = any(step * SQUARE_BYTES // side % CLASH_BYTES == 0 for step in steps)
-        staged = distant or (clashes and job.root.spec.nbytes > cpu.l2_bytes // 2)
-        suits = (knobs["staged"], knobs["prefetch"]) == (staged, distant)
+        staged = caches > 1 or (clashes and job.root.spec.nbytes > cpu.l2_bytes // 2)
+        suits = (knobs["staged"], knobs["prefetch"]) == (staged, caches > (1 if staged else 0.5))
         return job.root.size * filled * work * (1 if suits else 1.3)
 
     def blocks(self, knobs: Knobs) -> Mapping[str, Sequence[int]]:
@@ -160,7 +168,7 @@ class Transposing(Schedule):
 
     def emit(self, job: Job, knobs: Knobs, nest: CpuNest) -> None:
         (stage, axis), shape, size = _subject(job), survey_map(job).parts[0], knobs["block"]
-        length = max(size, 128) if knobs["staged"] else 64
+        length = max(size, 128) if knobs["staged"] else DIRECT_LENGTH
         counts = -(-shape[axis] // size), -(-shape[-1] // length)
         # Left to the hardware's prefetcher, staged blocks do better in the order of the source.
         order = -1 if knobs["staged"] and not knobs["prefetch"] else 1
@@ -174,7 +182,7 @@ class Transposing(Schedule):
                 tall, wide = (down * size, down * size + size), (across * length, across * length + length)
                 turning = _Turning(job, nest, at[:-2], tall, wide)
                 if block is None:
-                    turning.direct()
+                    turning.direct(knobs["prefetch"])
                 else:
                     turning.staged(block, knobs["prefetch"])
 
@@ -193,10 +201,13 @@ class Interleaving(Schedule):
         shape = [extent for part in found.parts for extent in part]
         if len(shape) < 2 or shape[-1] > NARROW:
             raise Declined(f"it is for rows of up to {NARROW} elements")
-        yield {"lanes": max(native_lanes(job, found), 16 // found.narrowest)}
+        yield {"lanes": register_lanes(job, found)}
 
     def cost(self, job: Job, knobs: Knobs) -> float:
-        return job.root.size * (element_cycles(job, self.survey(job), -2, knobs["lanes"]) + 1 / knobs["lanes"])
+        found = self.survey(job)
+        gathered = sum(steps[-2:] == (None, 1) for steps in found.loads) * (found.cuts[-1][-1] > 3)
+        each = element_cycles(job, found, -2, knobs["lanes"]) + 1 / knobs["lanes"]
+        return job.root.size * each * (1 + 2 * gathered)  # rows that one load would take whole
 
     def blocks(self, knobs: Knobs) -> Mapping[str, Sequence[int]]:
         return {"m": [knobs["lanes"]]}

@@ -24,6 +24,11 @@ def native_lanes(job: Job, found: Survey) -> int:
     return job.target.cpu.vector_bytes // found.widest
 
 
+def register_lanes(job: Job, found: Survey) -> int:
+    """Return the fewest lanes that fill whole registers in every type on the way."""
+    return max(native_lanes(job, found), 16 // found.narrowest)
+
+
 def widths(job: Job, found: Survey) -> list[int]:
     """Return the lane counts on offer. Several registers in one vector are an unrolled loop."""
     return [native_lanes(job, found) * registers for registers in (1, 2, 4, 8)]
@@ -106,11 +111,19 @@ def tiles(nest: CpuNest, cuts: Cuts, size: int, span: Span | None = None) -> Ite
             yield high - left, left
 
 
-def vectors(nest: CpuNest, cuts: Cuts, width: int, span: Span | None = None) -> Iterator[tuple[Expr, Lanes]]:
-    """Loop over the vectors of an axis. Yields the index of each lane."""
-    for start, valid in tiles(nest, cuts, width, span):
-        lanes = nest.lanes(valid)
-        yield (start + lanes.index if valid > 1 else start), lanes
+def vectors(
+    nest: CpuNest, cuts: Cuts, width: int, span: Span | None = None, register: int = 1
+) -> Iterator[tuple[Expr, Lanes]]:
+    """Loop over the vectors of an axis. Yields the index of each lane.
+
+    Lanes that do not fill a `register` go apart, or LLVM may take the whole vector lane by lane.
+    """
+    for start, count in tiles(nest, cuts, width, span):
+        whole = count - count % register if count < width else count
+        for first, valid in (start, whole), (start + whole, count - whole):
+            if valid:
+                lanes = nest.lanes(valid)
+                yield (first + lanes.index if valid > 1 else first), lanes
 
 
 def interior(indices: Sequence[Expr], cuts: Sequence[Cuts]) -> Expr:

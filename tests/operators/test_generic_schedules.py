@@ -52,10 +52,24 @@ CASES = {
     "elementwise": lambda: [
         rearranged(random((5, 3, 77)), (1, 0, 2), 2),
         rearranged(random((99, 3)), (0, 1), 0),
+        case(
+            lambda *xs: acl.concatenate(xs, axis=1),
+            x := random((2, 41, 5), "uint8"),
+            x[:, :9],
+            gives=np.hstack([x, x[:, :9]]),
+        ),
+        case(
+            acl.pad,
+            y := random((150, 3)),
+            pad_width=((2, 1), (0, 0)),
+            mode="reflect",
+            gives=np.pad(y, ((2, 1), (0, 0)), "reflect"),
+        ),
     ],
     "transposing:staged=false": lambda: [rearranged(random((67, 2, 70)), (2, 1, 0), 1)],
     "transposing:staged=true,block=64": lambda: [mixed(random((70, 131))), mixed(random((67, 85), "int8"))],
-    "transposing:prefetch=true": lambda: [mixed(random((150, 131))), mixed(random((67, 285), "int16"))],
+    "transposing:staged=true,prefetch=true": lambda: [mixed(random((150, 131)))],
+    "transposing:staged=false,prefetch=true": lambda: [mixed(random((67, 285), "int16"))],
     "interleaving": lambda: [
         rearranged(random((3, 2, 75), "uint8"), (1, 2, 0), 1),
         softmax_of_joined(random((41, 3))),
