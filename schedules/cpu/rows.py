@@ -11,7 +11,7 @@ from acl_tvm.graph.primitives import Expr, const, storage
 from acl_tvm.graph.tensor import Tensor, ancestry, ravel, reindex, unravel
 from acl_tvm.schedules.cpu.folding import Fold, Terms, fold_along
 from acl_tvm.schedules.cpu.members import lined_up
-from acl_tvm.schedules.cpu.nest import CpuNest
+from acl_tvm.schedules.cpu.nest import CpuNest, threads_for
 from acl_tvm.schedules.cpu.survey import Survey, once_per_job, survey
 from acl_tvm.schedules.cpu.transposing import Interleaving
 from acl_tvm.schedules.cpu.walk import Span, element_cycles, native_lanes, pieces, vectors, widths
@@ -134,6 +134,8 @@ class Rows(Schedule):
         (*outer, length), found = job.root.shape, _survey(job)
         width, size, count, cuts = knobs["lanes"], knobs["rows"], math.prod(outer), found.cuts[-1]
         batch, together = _Batch(job, nest, size), min(size, native_lanes(job, found))
+        if count < threads_for(job, self.cost(job, knobs)):
+            nest.notes.append("each row goes to one thread, and there are fewer rows than threads")
         for [(start, stop)] in pieces(job, nest, [-(-count // size)], self.cost(job, knobs)):
             for number in nest.loop(stop, start):
                 span = number * size, nest.simplify(tirx.min(as_index(number * size + size), count))
