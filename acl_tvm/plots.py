@@ -39,7 +39,7 @@ def search(file: Path, searches: Mapping[str, Sequence[float]]) -> None:
 
 
 def roofline(
-    file: Path, title: str, points: Sequence[tuple[str, int, int, float]], peak: float, bandwidth: float
+    file: Path, title: str, points: Sequence[tuple[str, float, float, float]], peak: float, bandwidth: float
 ) -> None:
     """Draw (name, operations, bytes, seconds) under the roof of a float32 product and a copy from memory."""
     axes = new_axes(title=title, xlabel="operations a byte", ylabel="Gop/s", xscale="log", yscale="log")

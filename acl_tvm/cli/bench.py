@@ -1,18 +1,15 @@
 """`acl-tvm bench`"""
 
 import json
-import math
 from argparse import Namespace
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-import acl_tvm as acl
-from acl_tvm import harness, plots, targets
+from acl_tvm import harness, plots, roofline, targets
 from acl_tvm.cli import job
 from acl_tvm.cli.output import check_writable, table
 from acl_tvm.program import Program
 from acl_tvm.progress import progress_bar
-from acl_tvm.records import operands_of
 from acl_tvm.report import duration
 from acl_tvm.schedules.registry import Job
 from acl_tvm.spec import Spec
@@ -40,8 +37,8 @@ class Row(NamedTuple):
     schedule: str
     problem: str | None
     seconds: float | None  # the median; None where the result was wrong
-    operations: int
-    bytes: int
+    operations: float
+    bytes: float
 
 
 def main(options: Namespace) -> int:
@@ -68,7 +65,8 @@ def main(options: Namespace) -> int:
         options.json.write_text(json.dumps(document, indent=2) + "\n")
     if options.plot:
         points = [(row.job.split()[0], row.operations, row.bytes, row.seconds) for row in layers if row.seconds]
-        plots.roofline(options.plot, where + " (emulated)" * bool(runner.emulated), points, *_roofs(options))
+        roof = roofline.measure(options.target, options.device, options.threads)
+        plots.roofline(options.plot, where + " (emulated)" * bool(runner.emulated), points, *roof)
     return int(any(row.problem for row in rows))
 
 
@@ -106,7 +104,13 @@ def _by_layer(options: Namespace, where: str) -> tuple[list[Row], list[Row]]:
         )
         name = f"{report.label} -> {Spec(report.result.shape, report.result.dtype)}"
         layers.append(
-            Row(name, report.schedule, None, seconds, *_work([] if index is None else [jobs.pop(index)]))
+            Row(
+                name,
+                report.schedule,
+                None,
+                seconds,
+                *roofline.work_of([] if index is None else [jobs.pop(index)]),
+            )
         )
     total = sum(layer.seconds or 0 for layer in layers)
     cells = [
@@ -126,7 +130,7 @@ def _by_layer(options: Namespace, where: str) -> tuple[list[Row], list[Row]]:
 
 def _row(name: str, case: harness.Case, outcome: harness.Outcome, program: Program, jobs: Sequence[Job]) -> Row:
     seconds = None if outcome.problem else program.benchmark(*case.inputs or ()).median
-    return Row(name, outcome.schedule, outcome.problem, seconds, *_work(jobs))
+    return Row(name, outcome.schedule, outcome.problem, seconds, *roofline.work_of(jobs))
 
 
 def _cells(row: Row, default: Row) -> list[str]:
@@ -135,25 +139,3 @@ def _cells(row: Row, default: Row) -> list[str]:
     seconds = max(row.seconds, 1e-9)
     speed = f"{default.seconds / seconds:.2f}x" if default.seconds else ""
     return [row.schedule, "right", duration(seconds), f"{row.operations / seconds / 1e9:.1f}", speed]
-
-
-def _work(jobs: Sequence[Job]) -> tuple[int, int]:
-    """Return the operations (two for a multiply-add, else one for each term or element) and the bytes."""
-
-    def operations(job: Job) -> Iterator[int]:
-        yield job.root.size
-        yield from (
-            (1 + bool(x.pattern)) * x.size * math.prod(x.reduction) for x in job.group.members if x.reduction
-        )
-
-    moved = sum(tensor.spec.nbytes for job in jobs for tensor in (job.root, *operands_of(job)))
-    return sum(max(operations(job)) for job in jobs), moved
-
-
-def _roofs(options: Namespace) -> tuple[float, float]:
-    """Measure the float32 operations and the bytes a second of a product and a copy that suit the machine."""
-    shared = {"target": options.target, "device": options.device, "threads": options.threads}
-    square, long = Spec((512, 512)), Spec(1 << 23)
-    product = acl.build(acl.gemm, square, square, **shared).benchmark().best
-    copy = acl.build(acl.copy, long, **shared).benchmark().best
-    return 2 * 512**3 / product, 2 * long.nbytes / copy

@@ -166,7 +166,9 @@ class OpenClNest(Arithmetic):
         name, space, element = self.buffer(tensor), self._space(tensor), _declared(tensor)
         if tensor in self._scratch:
             return f"({space} {element}*){name} + {{}}"
-        if self.gpu.family == "generic" or tensor.spec.nbytes >= 2**32:
+        # A signed index of bytes would bring back the 64-bit products that `_position` avoids.
+        wide = tensor.spec.nbytes > tensor.size
+        if (self.gpu.family == "generic" and wide) or tensor.spec.nbytes >= 2**32:
             return f"{name} + {{}}"
         # A mobile GPU takes several instructions to scale and extend an index in 64 bits.
         return f"({space} {element}*)(({space} char*){name} + (uint){{}} * {tensor.spec.nbytes // tensor.size})"

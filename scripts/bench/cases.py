@@ -10,6 +10,7 @@ import acl_tvm as acl
 from acl_tvm.draws import random_array
 from acl_tvm.program import Program
 from acl_tvm.spec import FLOATS, Array, Quantized, Spec, spec_of
+from acl_tvm.targets import Target
 from bench.windows import Window
 
 Data = Array | Quantized
@@ -22,7 +23,7 @@ class Case(NamedTuple):
     macs: int = 0
     fast_math: bool = False
 
-    def build(self, target: str = "host", threads: int = 1) -> Program:
+    def build(self, target: str | Target = "host", threads: int = 1) -> Program:
         specs = map(spec_of, self.inputs)
         return acl.build(
             lambda *xs: self.fn(acl, *xs), *specs, target=target, threads=threads, fast_math=self.fast_math

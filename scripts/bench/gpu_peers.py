@@ -21,9 +21,11 @@ SAMPLES, CALLS = 15, 200
 
 
 @functools.cache
-def acl_source() -> str:
+def acl_source(kernel: str) -> str:
+    """Return the text of the file that defines a kernel."""
     library = tools.acl_root() / "usr/lib/aarch64-linux-gnu/libarm_compute.so"
-    return next(text for text in library.read_bytes().split(b"\0") if b"void gemm_mm_native(" in text).decode()
+    texts = library.read_bytes().split(b"\0")
+    return next(text for text in texts if f"void {kernel}(".encode() in text).decode()
 
 
 @dataclass(frozen=True)
@@ -33,9 +35,12 @@ class AclKernel:
     schedule: str
     knobs: Mapping[str, Any]
     shape: Shape
+    int8: bool = False  # for `code` alone
 
     @property
     def name(self) -> str:
+        if self.int8:
+            return "gemmlowp_mm_native" if self.schedule == "native" else "gemmlowp_mm_reshaped_only_rhs_t"
         if self.schedule == "native":
             return "gemm_mm_native"
         lhs, rhs = ("nt", "t") if self.knobs["transpose"] else ("t", "nt")
@@ -52,6 +57,9 @@ class AclKernel:
             "DATA_TYPE_ACCUMULATOR": "float",
             "GPU_ARCH": f"GPU_ARCH_{architecture}",
         }
+        if self.int8:  # its sizes are compiled in
+            numbers |= dict(zip("MNK", self.shape, strict=True))
+            numbers |= {"DATA_TYPE": "char", "ACC_DATA_TYPE": "int", "FULL_PARTIAL_STORE_M0": m % knobs["m0"]}
         switches = {
             self.name.upper(): True,
             "DUMMY_WORK_ITEMS": True,
@@ -61,7 +69,8 @@ class AclKernel:
             "OPENCL_IMAGE_SUPPORT": knobs.get("image"),
         }
         numbers |= {name: 1 for name, on in switches.items() if on}
-        return "".join(f"#define {name} {value}\n" for name, value in numbers.items()) + acl_source()
+        source = acl_source("gemmlowp_mm_native" if self.int8 else "gemm_mm_native")
+        return "".join(f"#define {name} {value}\n" for name, value in numbers.items()) + source
 
     def load(self, a: Array, b: Array) -> "Loaded":
         """Pack the operands and put them on the device."""

@@ -31,9 +31,10 @@ def summarise(rows: Sequence[Row]) -> None:
     ]
     lines = [[*key, *_summary(group)] for key, group in _grouped(rows).items()]
     table("The peer's cost over ours, as geometric means", headers, lines)
-    worst = sorted(rows, key=lambda row: row.ratio)[:10]
-    lines = [[row.case, row.instrument, row.peer, f"{row.ratio:.2f}x"] for row in worst]
-    table("The worst cases", ["case", "instrument", "peer", ">ratio"], lines)
+    for title, has_goal in ("The worst cases", True), ("The worst of those with no goal", False):
+        worst = sorted((row for row in rows if bool(row.goal) == has_goal), key=lambda row: row.ratio)[:10]
+        if lines := [[row.case, row.group, row.instrument, row.peer, f"{row.ratio:.2f}x"] for row in worst]:
+            table(title, ["case", "class", "instrument", "peer", ">ratio"], lines)
     if any(row.instrument.startswith("model") for row in rows):
         print("Modelled cycles come from qemu and llvm-mca, not from Arm hardware.")
 
@@ -50,7 +51,7 @@ def load(file: Path) -> list[Row]:
 
 def chart(file: Path, rows: Sequence[Row]) -> None:
     """Draw a line for each class: a dot for each case, and a bar at their geometric mean."""
-    groups = _grouped([row for row in rows if row.peer != "limit"])
+    groups = _grouped([row for row in rows if row.peer != "limit" and row.goal])
     lines = list(dict.fromkeys(f"{group}, against {peer}" for group, _, peer in groups))
     instruments = list(dict.fromkeys(instrument for _, instrument, _ in groups))
     axes = plots.new_axes(1.2 + 0.32 * len(lines), xlabel="the peer's cost over acl_tvm's", xscale="log")
@@ -94,8 +95,8 @@ def _summary(rows: Sequence[Row]) -> list[str]:
         "too many misses": bool(misses) and geometric_mean(misses) > MOST_MISSES,
     }
     return [
-        *(str(len(rows)), f"{mean:.2f}x", f"{rows[0].goal:g}x", f"{worst:.2f}x"),
+        *(str(len(rows)), f"{mean:.2f}x", f"{rows[0].goal:g}x" if rows[0].goal else "", f"{worst:.2f}x"),
         f"{geometric_mean(shares):.0%}" if shares else "",
         f"{geometric_mean(misses):.2f}x" if misses else "",
-        ", ".join(fault for fault, found in faults.items() if found) or "met",
+        ", ".join(fault for fault, found in faults.items() if found) or ("met" if rows[0].goal else ""),
     ]

@@ -39,7 +39,7 @@ class Row:
     ours: float
     theirs: float
     unit: str  # "cycles", "s", "bytes", ...
-    goal: float = 1.0  # for the geometric mean of the ratios
+    goal: float = 1.0  # for the geometric mean of the ratios; 0 for none
     floor: float = 0.0  # for each ratio
     share: float | None = None  # of the hardware's limit
     misses: float | None = None  # our cache misses over theirs, at the worse level

@@ -1,17 +1,22 @@
 """What Mesa's Mali and Adreno compilers make of the default kernels, beside ACL's at the same tile.
 
-The counts are static. Both sides hold one step of K in their loop, so they compare per multiply-add too. These
-are not the vendors' compilers, and they lack Arm's 8-bit extensions.
+The counts are static. Both sides hold one step of K in their loop, so they compare per multiply-add too, unless
+Mesa unrolls it: it may for up to 32 steps, as `split_k` has. These are not the vendors' compilers, and they
+lack Arm's extensions, so neither side uses those for 8-bit products.
 """
 
 import sys
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import NamedTuple
 
+import acl_tvm as acl
+from acl_tvm import targets
 from acl_tvm.lowered import GpuKernel
+from acl_tvm.program import Program
 from acl_tvm.report import Report
 from acl_tvm.schedules.registry import Request
-from bench import cases, mesa
+from bench import cases, families, mesa
 from bench.gpu_peers import AclKernel, Shape
 from bench.suites import Options, Row
 
@@ -47,6 +52,7 @@ def run(options: Options) -> Iterator[Row]:
 
 def _subjects(target: str, options: Options) -> Iterator[Subject]:
     compared: list[tuple[cases.Case, Shape | None]] = [(cases.gemm(*shape), shape) for shape in PRODUCTS]
+    compared += [(cases.gemm(*shape, "int8"), shape) for shape in PRODUCTS[::2]]
     a, b = cases.draw(256, 256), cases.draw(256, 256, seed=1)
     compared.append(
         (cases.Case("gemm 256x256x256, B at run time", lambda lib, a, b: lib.gemm(a, b), [a, b]), (256,) * 3)
@@ -58,16 +64,33 @@ def _subjects(target: str, options: Options) -> Iterator[Subject]:
         cases.conv2d(28, 128, 256, 3, 2),
         cases.depthwise(56, 144),
         cases.depthwise(28, 192, 5, 2),
+        cases.conv2d(56, 24, 144, 1, dtype="int8"),
+        cases.conv2d(56, 64, 64, 3, dtype="int8"),
+        cases.depthwise(56, 144, dtype="int8"),
         cases.pool2d(112, 64, "max", 3, 2),
         cases.softmax(1536, 128),
     ]
+    machine = _without_arm_extensions(target)
     for case, shape in [*compared, *((case, None) for case in others)]:
         if options.wants("Mesa", f"{case.name} {target}"):
-            program = case.build(target)
-            for launch, report in zip(program.lowered.launches, program.reports, strict=True):
-                assert isinstance(launch.kernel, GpuKernel)
-                name = f"{case.name}: {Request.parse(report.schedule).name}"
-                yield Subject(name, launch.kernel, _peer(report, shape) if shape else None)
+            yield from _kernels(case.name, case.build(machine), shape)
+    for member in families.members(f"Mesa {target}", options, drawn=False):
+        job = member.case
+        yield from _kernels(member.name, acl.build(job.fn, *job.args, target=machine, **job.options), None)
+
+
+def _kernels(case: str, program: Program, shape: Shape | None) -> Iterator[Subject]:
+    for launch, report in zip(program.lowered.launches, program.reports, strict=True):
+        assert isinstance(launch.kernel, GpuKernel)
+        name = f"{case}: {Request.parse(report.schedule).name}"
+        yield Subject(name, launch.kernel, _peer(report, shape) if shape else None)
+
+
+def _without_arm_extensions(name: str) -> targets.Target:
+    target = targets.load(name)
+    assert target.gpu is not None
+    kept = frozenset(each for each in target.gpu.extensions if not each.startswith("cl_arm"))
+    return replace(target, gpu=replace(target.gpu, extensions=kept))
 
 
 def _peer(report: Report, shape: Shape) -> AclKernel | None:
@@ -78,4 +101,5 @@ def _peer(report: Report, shape: Shape) -> AclKernel | None:
     packing = {"h0": 8, "interleave": True, "transpose": False, "image": request.name == "texture"}
     knobs = {**packing, **request.knobs, "m0": min(request.knobs["m0"], shape[0])}
     kind = request.name if request.name in ("native", "reshaped") else "reshaped_only_rhs"
-    return AclKernel(kind, knobs | {"h0": knobs["h0"] or -(-shape[1] // knobs["n0"])}, shape)
+    knobs["h0"] = knobs["h0"] or -(-shape[1] // knobs["n0"])
+    return AclKernel(kind, knobs, shape, report.result.dtype == "int32")
