@@ -24,7 +24,7 @@ from acl_tvm.operators.slicing import pad, part
 from acl_tvm.operators.windows import permuted
 from acl_tvm.spec import FLOATS, Array, Spec
 
-RADICES = (8, 4, 2, 3, 5, 7, 11, 13, 17, 19, 23, 29, 31)
+RADICES = (8, 4, 3, 5, 7, 11, 13, 17, 19, 23, 29, 31, 2)  # 2 last keeps a real signal's middle bin real
 LONG_RUN = 8  # elements that are worth a vector
 
 
