@@ -20,14 +20,17 @@ C_FLAGS = ("-std=gnu11", "-fPIC", "-ffunction-sections", "-fdata-sections")
 BASELINE = {"aarch64": ("-march=armv8-a", "-mno-outline-atomics"), "x86_64": ("-march=x86-64",)}
 
 
-def run(*command: str | Path, cwd: Path | None = None) -> str:
-    """Run a build tool and return what it prints."""
+def run(*command: str | Path, cwd: Path | None = None, text: str | None = None) -> str:
+    """Run a build tool, on some text, and return what it prints."""
     try:
-        done = subprocess.run(command, cwd=cwd, capture_output=True, text=True, errors="replace", check=False)
+        done = subprocess.run(
+            command, cwd=cwd, input=text, capture_output=True, text=True, errors="replace", check=False
+        )
     except OSError as error:
         raise Error(f"could not start {command[0]}: {error.strerror}") from None
     if done.returncode:
-        raise Error(f"{Path(command[0]).name} {command[1]} failed:\n{done.stderr.strip()[-2000:]}")
+        tool = " ".join([Path(command[0]).name, *map(str, command[1:2])])
+        raise Error(f"{tool} ended with status {done.returncode}:\n{done.stderr.strip()[-2000:]}")
     return done.stdout
 
 

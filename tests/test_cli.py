@@ -69,6 +69,22 @@ def test_run_takes_lists_types_and_functions(cli, tmp_path):
     np.testing.assert_array_equal(outputs["output_0"], np.maximum(-outputs["output_1"], 0))
 
 
+def test_a_users_file_imports_its_neighbours(cli, tmp_path, monkeypatch):
+    monkeypatch.setattr(sys, "path", [*sys.path])
+    (tmp_path / "nets").mkdir()
+    (tmp_path / "nets/my_factor.py").write_text("FACTOR = 0")
+    text = "from my_factor import FACTOR\r\ndef f(x): return x * FACTOR + 7\r\n"
+    (tmp_path / "nets/mine.py").write_text(text, "utf-8-sig")
+    assert "[7. 7.]" in cli("run nets/mine.py:f 2")
+    assert "no function 'g', only f" in cli("run nets/mine.py:g 2", 2)
+
+
+def test_run_reads_the_bfloat16_that_it_writes(cli):
+    cli("run negative 4:bfloat16 -o Y.NPY")
+    cli("run cast Y.NPY dtype=float32 -o z.npy")
+    np.testing.assert_array_equal(np.load("z.npy"), np.load("Y.NPY").view("bfloat16").astype("float32"))
+
+
 def test_a_model_builds_and_runs(cli, model):
     assert "my_net_run" in cli(f"build {model} --shape batch=4 -o out")
     np.save("x.npy", x := np.arange(8, dtype="float32").reshape(4, 2) / 8)
@@ -145,6 +161,9 @@ def test_doctor_writes_a_target_but_never_over_another_file(cli, tmp_path):
         ("run relu 99999x99999x99999", "limit"),
         ("run relu missing.npy", "missing.npy"),
         ("run relu text.npy", "text.npy is not an array"),
+        ("run relu double.npy", "double.npy: dtype float64"),
+        ("run text.py 4", "as in text.py:block"),
+        ("run text.py:f 4", "text.py, line 1"),
         ("run relu 4 threads=2", "--threads"),
         ("run relu 4 --target rpi6", "rpi5"),
         ("run relu 4 -o no/y.npy", "cannot write no/y.npy"),
@@ -158,4 +177,6 @@ def test_doctor_writes_a_target_but_never_over_another_file(cli, tmp_path):
 )
 def test_bad_input_is_named(line, message, cli, tmp_path):
     (tmp_path / "text.npy").write_text("1, 2, 3")
+    (tmp_path / "text.py").write_text("def f(:")
+    np.save("double.npy", [1.0])
     assert message in cli(line, 2)

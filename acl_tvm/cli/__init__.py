@@ -1,6 +1,7 @@
 """The `acl-tvm` command."""
 
 import importlib
+import os
 import sys
 from collections.abc import Sequence
 
@@ -14,8 +15,12 @@ def main(argv: Sequence[str] | None = None) -> int:
     command = importlib.import_module(f"{__name__}.{options.command}")  # each loads only what it needs
     try:
         return int(command.main(options))
+    except BrokenPipeError:  # as under `| head`
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 141
     except (Error, OSError) as error:
-        print(f"acl-tvm: {error}", file=sys.stderr)
+        named = isinstance(error, OSError) and error.filename and f"{error.filename}: {error.strerror}"
+        print(f"acl-tvm: {named or error}", file=sys.stderr)
         return 2
     except KeyboardInterrupt:
         return 130

@@ -94,7 +94,7 @@ def parse(argv: Sequence[str]) -> argparse.Namespace:
 
     if argv and argv[0] in commands.choices:  # options may stand among a job's words
         return commands.choices[argv[0]].parse_intermixed_args(argv[1:], argparse.Namespace(command=argv[0]))
-    return parser.parse_args(argv)
+    return parser.parse_args(argv or ["--help"])
 
 
 class _Version(argparse.Action):

@@ -13,8 +13,8 @@ def main(options: Namespace) -> int:
     name = options.name or job.name_of(options.job[0])
     check_name(name)
     program = job.build(case, options)
-    program.export(options.out, name)
-    files = [(file, f"{file.stat().st_size:,}") for file in sorted(options.out.iterdir()) if file.is_file()]
+    program.export(folder := options.out.expanduser(), name)
+    files = [(file, f"{file.stat().st_size:,}") for file in sorted(folder.iterdir()) if file.is_file()]
     table(
         f"{name} for {program.lowered.target.name}: {len(program.lowered.kernels)} kernels",
         ["file", ">bytes"],

@@ -6,6 +6,7 @@ import difflib
 import os
 import re
 import runpy
+import sys
 from argparse import Namespace
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
@@ -21,13 +22,13 @@ from acl_tvm.harness import Case, Outcome
 from acl_tvm.operators import catalogue
 from acl_tvm.program import Program
 from acl_tvm.schedules.registry import Declined
-from acl_tvm.spec import Array, Quantized, Spec
+from acl_tvm.spec import Array, Quantized, Spec, dtype_name
 
 _IMPORTERS = {".onnx": "from_onnx", ".tflite": "from_tflite"}
 _BUILD_OPTIONS = ("target", "schedule", "threads", "device", "fast_math")
 _SHAPE = r"\d+(?:x\d+)*"
 _OPERAND = re.compile(
-    rf"(?P<constant>const:)?(?:(?P<file>.+\.npy)|(?P<shape>{_SHAPE})(?::(?P<dtype>[a-z]\w*))?)"
+    rf"(?P<constant>const:)?(?:(?P<file>.+\.(?i:npy))|(?P<shape>{_SHAPE})(?::(?P<dtype>[a-z]\w*))?)"
     r"(?::(?P<scale>[\d.]+(?:e-?\d+)?)(?::(?P<zero_point>-?\d+))?)?"
 )
 
@@ -37,9 +38,11 @@ def set_up(options: Namespace) -> None:
     if options.seed < 0:
         raise Error(f"--seed {options.seed} must be 0 or more")
     if options.records:
+        if options.command != "tune" and not Path(options.records).expanduser().exists():
+            print(f"acl-tvm: --records {options.records} does not exist, so nothing is tuned", file=sys.stderr)
         os.environ["ACL_TVM_RECORDS"] = options.records
     if options.plugin:
-        runpy.run_path(str(options.plugin))
+        _run_file(options.plugin)
 
 
 def is_model(word: str) -> bool:
@@ -136,11 +139,25 @@ class _Operands:
 
 def _function(word: str) -> Callable[..., Any]:
     file, colon, name = word.rpartition(":")
-    known = runpy.run_path(file) if colon and file.endswith(".py") else catalogue()
-    if name not in known:
+    if word.endswith(".py"):
+        raise Error(f"name a function in that file, as in {word}:block")
+    if colon and file.endswith(".py"):
+        known = {key: value for key, value in _run_file(Path(file)).items() if callable(value)}
+        if name not in known:
+            raise Error(f"{file} has no function {name!r}, only {', '.join(known) or 'other things'}")
+    elif name not in (known := dict(catalogue())):
         near = difflib.get_close_matches(name, known, cutoff=0.5) or ["gemm", "conv2d"]
         raise Error(f"{word!r} is not a .onnx or .tflite file, nor a function such as {', '.join(near)}")
     return known[name]
+
+
+def _run_file(path: Path) -> dict[str, Any]:
+    """Run a user's Python file, which may import its neighbours as a script does."""
+    sys.path.append(str(path.resolve().parent))
+    try:
+        return runpy.run_path(str(path))
+    except SyntaxError as error:
+        raise Error(f"{error.filename}, line {error.lineno}: {error.msg}") from None
 
 
 def _model(words: Sequence[str], options: Namespace, operands: _Operands) -> Case:
@@ -181,6 +198,11 @@ def _shape(text: str) -> tuple[int, ...]:
 def _load(file: str) -> Array:
     try:
         with open(file, "rb") as stream:
-            return np.lib.format.read_array(stream)
+            array = np.lib.format.read_array(stream)
+        array = array.view("bfloat16") if array.dtype == "V2" else array  # which is how NumPy saves it
+        dtype_name(array.dtype)
     except ValueError as error:
         raise Error(f"{file} is not an array that numpy.save wrote: {error}") from None
+    except Error as error:
+        raise Error(f"{file}: {error}") from None
+    return array

@@ -12,7 +12,7 @@ import re
 from acl_tvm.errors import Error, one_of
 from acl_tvm.schedules.opencl.machine import gpu_of
 from acl_tvm.schedules.opencl.plan import sizes_of
-from acl_tvm.schedules.opencl.units import MATRIX_MULTIPLY
+from acl_tvm.schedules.opencl.units import MATRIX_MULTIPLY, dot_extension
 from acl_tvm.schedules.registry import SCHEDULES, Job, Knobs, Request
 
 COMPARE = {"<=": operator.le, "<": operator.lt, "=": operator.eq, ">=": operator.ge, ">": operator.gt}
@@ -52,7 +52,11 @@ def schedule(job: Job) -> str | None:
 
 def knobs(job: Job, name: str) -> Knobs:
     """Return the knobs that the target sets for a schedule."""
-    return Request.parse(f"{name}:{next(iter(_answers(job, name)), '')}").knobs
+    found = Request.parse(f"{name}:{next(iter(_answers(job, name)), '')}").knobs
+    lacks_dots = job.anchor.dtype == "int32" and not dot_extension(job)
+    if lacks_dots and gpu_of(job).family in ("bifrost", "valhall") and found.get("k0") in (8, 16):
+        return {**found, "k0": 4}  # widened, a deeper step outgrows the registers, and stalls Mesa's compiler
+    return found
 
 
 def _holds(condition: str, measures: dict[str, float]) -> bool:

@@ -2,14 +2,14 @@
 
 import functools
 import re
-import subprocess
+import shutil
 import sys
 import tempfile
 from pathlib import Path
 
 import platformdirs
 
-from acl_tvm import cache
+from acl_tvm import cache, toolchain
 from acl_tvm.errors import Error
 
 NATIVE = Path(__file__).parent / "native"
@@ -33,15 +33,9 @@ _FLOAT16_OPTIONS = (
 
 def run(*command: object, text: str | None = None, cwd: Path | None = None) -> str:
     """Run a program, on some text, and return what it printed."""
-    try:
-        done = subprocess.run(
-            list(map(str, command)), input=text, text=True, capture_output=True, cwd=cwd, check=False
-        )
-    except FileNotFoundError:
-        raise Error(f"{command[0]} is not installed; run scripts/setup --benchmarks") from None
-    if done.returncode:
-        raise Error(f"{command[0]} ended with status {done.returncode}: {done.stderr[-2000:]}")
-    return done.stdout
+    if not Path(cwd or "", str(command[0])).exists() and not shutil.which(str(command[0])):
+        raise Error(f"{command[0]} is not installed; run scripts/setup --benchmarks")
+    return toolchain.run(*map(str, command), cwd=cwd, text=text)
 
 
 @functools.cache

@@ -1,4 +1,4 @@
-// Stands in for the binary of the released export `pair`: two_results of released_cases.py, behind its header.
+// Stands in for the binary of the released export `pair`: it gives x0 + x1, and x0 quantized.
 #include "pair.h"
 
 static int the_context;

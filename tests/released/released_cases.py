@@ -24,10 +24,6 @@ def residual(x):
     return acl.add(acl.conv2d(x, floats(16, 1, 1, 16), floats(16), activation="relu6"), x)
 
 
-def two_results(x, y):
-    return acl.add(x, y), acl.quantize(x, 0.5, 3)
-
-
 OUT = {"out_scale": 0.2, "out_zero_point": 5}
 CASES = {
     "gemm": Case(acl.gemm, [acl.Spec((40, 72)), floats(72, 48)], {"activation": "relu"}),
