@@ -6,7 +6,6 @@ the low bits. Its line has to cross each half between the same two sums as the s
 to the true one can, but there are millions of starts, and each shifts the line by another fraction of a step.
 """
 
-import itertools
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -19,6 +18,7 @@ CENTRE = 3 * 2**22  # its low 16 bits are zero
 BITS = 46  # of a fixed-point fraction, which holds any slope from LEAST_SLOPE up exactly
 LEAST_SLOPE = 2.0**-22
 PART_CHANGES = sorted(range(-24, 25), key=abs)  # a larger change is too far from the kink's width
+MOST_TRIES = 4  # for each channel on average, after which the search is unlikely to end well
 
 # Lines are held as arrays of (origin, slope, addend) by channel. x gives (x + origin) * slope + addend, and
 # only the first of several lines has an origin. A slope of 0 marks a channel that has no line yet.
@@ -42,25 +42,27 @@ def lines_of(staircase: Staircase) -> Lines | None:
     slopes = np.broadcast_to(staircase.slopes, reach.shape[1:]).astype("float64")
     lines = np.tile(UNCHANGED, (4, 1, len(slopes)))
     lines[0] = _fit(thresholds, reach, CENTRE + values, slopes)
-    for change, kinked in itertools.product(PART_CHANGES, (True, False)):
-        if not (rest := np.flatnonzero(lines[0, SLOPE] == 0)).size:
+    tried = 0
+    for change in PART_CHANGES[: 1 if staircase.in_floats else None]:
+        rest = np.flatnonzero(lines[0, SLOPE] == 0)
+        if not rest.size or (tried := tried + rest.size) > MOST_TRIES * len(slopes) + 100:
             break
         channels = thresholds[:, rest], reach[:, rest], slopes[rest], staircase.zero_point
-        found = _as_floats(*channels) if staircase.in_floats else _in_parts(*channels, values, change, kinked)
+        found = _as_floats(*channels) if staircase.in_floats else _in_parts(*channels, values, change)
         lines[: len(found), :, rest] = found
     return _checked(reach, lines) if lines[0, SLOPE].all() else None
 
 
 def _in_parts(
-    thresholds: Array, reach: Array, slopes: Array, zero_point: int, values: Array, change: int, kinked: bool
+    thresholds: Array, reach: Array, slopes: Array, zero_point: int, values: Array, change: int
 ) -> Array:
     """Return a line that counts parts of a step, and one that turns parts into steps.
 
     Each number of parts offers another slope. Rounding halves away from zero leaves a kink of one part at zero.
     """
     parts = np.maximum(2 ** -np.frexp(slopes)[1].clip(-14, 0) + change, 1)
-    marks = (values - zero_point) * parts - parts // 2 + kinked * (values <= zero_point)
-    second = _fit(marks, np.array([marks[0] - 1, marks[-1]]), CENTRE + values, 1 / (parts - kinked / 512))
+    marks = (values - zero_point) * parts - parts // 2 + (values <= zero_point)
+    second = _fit(marks, np.array([marks[0] - 1, marks[-1]]), CENTRE + values, 1 / (parts - 1 / 512))
     first = _fit(thresholds, reach, marks + second[0].astype("int64"), slopes * parts)
     first[SLOPE] *= second[SLOPE] > 0
     second[0] = 0

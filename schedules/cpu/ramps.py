@@ -16,6 +16,7 @@ from acl_tvm.schedules.registry import Job
 from acl_tvm.schedules.statements import vector_type
 from acl_tvm.spec import Shape, Spec
 
+LEAST_ROWS, MOST_CHANNELS = 8, 8192  # the search takes time and memory for each channel, and gains for each row
 Result = tuple[Sequence[Expr], Expr, Lanes]  # the anchor's indices, its sums there, and their lanes
 _FOUND: "WeakKeyDictionary[Staircase, Lines | None]" = WeakKeyDictionary()
 
@@ -77,6 +78,8 @@ def ramp_of(job: Job) -> Ramp | None:
     cpu, anchor = job.target.cpu, job.anchor
     stage = next((member for member in job.group.members if member.staircase), None)
     if stage is None or not (cpu.arch == "aarch64" or "fma" in cpu.features):
+        return None
+    if anchor.shape[-1] > MOST_CHANNELS or anchor.size < LEAST_ROWS * anchor.shape[-1]:
         return None
     members, staircase = set(job.group.members), stage.staircase
     others = ancestry([job.root], lambda x: x.inputs if x in members and x is not stage else [])
