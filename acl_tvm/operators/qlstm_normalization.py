@@ -6,12 +6,11 @@ from tvm import tirx
 from acl_tvm.errors import Error
 from acl_tvm.graph.primitives import (
     Expr,
-    clamp,
     const,
     high_multiply,
     let,
+    rarely,
     saturate,
-    saturating_add,
     saturating_shift,
 )
 from acl_tvm.graph.tensor import Tensor, broadcast_index, compute
@@ -58,19 +57,18 @@ def _shifted(x: Expr, amount: Expr) -> Expr:
     return let(x, lambda x: (x + tirx.Select(x < 0, tirx.max(half - 1, 0), half)) >> amount)
 
 
-def _weighted(unit: Expr, weight: Expr, bias: Expr, q: Array, shift: int) -> Expr:
-    """Requantize (unit * weight + bias) / 1024 to int16. `unit` has 27 bits, so it goes in two parts."""
-    weight = weight.astype("int32")
-    large = (unit >> 10) * weight
-    small = (((unit & 1023) * weight + (bias & 1023) + 512) >> 10) + (bias >> 10)  # below 2**22
-    if not -7 <= shift <= 14:
-        return Requantizer(q, np.array(shift, "int32"), 0, "int16", (-(2**15), 2**15 - 1))(
-            saturating_add(large, small), 0
-        )
-    left = max(-shift, 0)
-    room = (2**31 - 1 >> left) - 2**22  # a clamp costs less than saturating, and loses only what int16 would
-    scaled = high_multiply((clamp(large, -room, room) + small) << left, int(q))
-    return saturate(_shifted(scaled, const(shift + left, "int32")), "int16")
+def _weighted(unit: Expr, weight: Expr, bias: Expr, q: Array, shift: int, small_bias: bool) -> Expr:
+    """Requantize (unit * weight + bias) / 1024 to int16. Few values need 64 bits for it."""
+    rescale = Requantizer(q, np.array(shift, "int32"), 0, "int16", (-(2**15), 2**15 - 1))
+    wide = unit.astype("int64") * weight.astype("int64") + bias.astype("int64") + 512
+    exact, left = rescale(saturate(wide >> _wide(10), "int32"), 0), max(-shift, 0)
+    if left > 10:  # which would not fit
+        return exact
+    total = (unit * weight.astype("int32") + bias + 512) >> 10
+    usual = _shifted(high_multiply(total << left, int(q)), const(shift + left, "int32"))
+    sizes = [unit] if small_bias else [unit, bias >> 14]
+    large = ((size + 2**15).astype("uint32") >= const(2**16, "uint32") for size in sizes)
+    return rarely(tirx.any(*large), exact, saturate(usual, "int16"))
 
 
 @operator
@@ -111,11 +109,14 @@ def qlstm_layer_normalization(x: Tensor, weight: Tensor, bias: Tensor) -> Tensor
     q, shift = quantize_multiplier(step_of(weight.spec))
     if shift < -19:
         raise Error(f"weight's scale, {weight.spec.scale}, must be below 2**19")
+    small_bias = bias.data is not None and bool((abs(bias.data.astype("int64")) < 2**29).all())
 
     def normalized(*at: Expr) -> Expr:
         row = broadcast_index(at, total.shape)
         scaled = high_multiply(x(*at).astype("int32") * 1024 - mean(*row), factor(*row))
         unit = _shifted(scaled, right(*row))
-        return let(unit, lambda unit: _weighted(unit, weight(at[-1]), bias(at[-1]), q, int(shift) - 12))
+        return let(
+            unit, lambda unit: _weighted(unit, weight(at[-1]), bias(at[-1]), q, int(shift) - 12, small_bias)
+        )
 
     return compute(Spec(x.shape, "int16", 2.0**-12), normalized)

@@ -23,6 +23,7 @@ from acl_tvm.spec import Shape, Spec
 
 KEPT_BYTES = 2**19  # of a row, beyond which what passes share is computed again
 BATCH_BYTES = 4096  # short rows go through each pass together, so that one's latency hides behind the others
+MANY_VALUES = 4  # for each row; with more, longer rows too are worth taking together
 MERGE_CYCLES = 6  # to fold a vector's lanes into one value
 
 
@@ -118,9 +119,10 @@ class Rows(Schedule):
 
     def space(self, job: Job) -> Iterator[Knobs]:
         *outer, length = job.root.shape
-        batch = 1 << min(max(BATCH_BYTES // (4 * length), 1), 16, math.prod(outer)).bit_length() - 1
+        sizes = [BATCH_BYTES, 0] + [8 * BATCH_BYTES] * (len(job.group.rows) > MANY_VALUES)
+        counts = [min(max(size // (4 * length), 1), 16, math.prod(outer)) for size in sizes]
         for width in widths(job, _survey(job)):
-            for rows in dict.fromkeys((batch, 1)):
+            for rows in dict.fromkeys(1 << count.bit_length() - 1 for count in counts):
                 yield {"lanes": width, "rows": rows}
 
     def cost(self, job: Job, knobs: Knobs) -> float:

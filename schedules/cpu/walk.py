@@ -50,8 +50,11 @@ def element_cycles(
     arithmetic = found.work / cpu.vector_bytes / cpu.vector_pipes * filled
     # Loads lane by lane gain nothing from a wider vector, and many live registers spill.
     lanes, registers = min(width, run), width // native
-    heavy = found.scattered(axis) > 1 or (found.work > 60 and cpu.registers < 32)
-    crowded = registers > (2 if heavy and found.narrowest > 1 else 4) or (
+    heavy = found.scattered(axis) > 1 or (found.work > 60 and cpu.registers < 32 and job.family != "map")
+    room = 2 if heavy and found.narrowest > 1 else 4
+    if cpu.arch == "x86_64" and found.work > 150 and found.narrowest == 2 and not found.scattered(axis):
+        room = 8  # it waits longer on such a chain of steps than on the spills
+    crowded = registers > room or (
         any(steps[axis] is None for steps in found.loads) and width > max(native, 16 // found.narrowest)
     )
     crowded |= (

@@ -26,6 +26,9 @@ def high_multiply(nest: "CpuNest", a: Expr, b: Expr) -> Expr:
         factors = (nest.operate(tirx.RShift, nest.operate(tirx.LShift, x, word), word) for x in pairs)
         return wide(tirx.Add, nest.cast(nest.operate(tirx.Mul, *factors), "uint64"), 2**30)
 
-    halves = wide(tirx.RShift, product(0), 31), wide(tirx.LShift, product(1), 1)
-    picks = [lane + lane % 2 * count for lane in range(count)]
+    # Doubling puts an odd product's result in place. But LLVM would double a constant instead, past 32 bits.
+    doubled = not isinstance(number, tirx.IntImm)
+    odd = wide(tirx.LShift, product(1), 1) if doubled else wide(tirx.RShift, product(1), 31)
+    halves = wide(tirx.RShift, product(0), 31), odd
+    picks = [lane + lane % 2 * (count - 1 + doubled) for lane in range(count)]
     return nest.shuffle([nest.reinterpret(half, f"int32x{count}") for half in halves], picks)

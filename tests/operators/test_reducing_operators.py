@@ -196,7 +196,7 @@ def test_qlstm_layer_normalization_has_acls_bits(target, wide):
     # Far above the mean, this row's variance comes out as 1, so that its outliers take every bit there is.
     lopsided = np.full((1, 61681), 32767, "int16")
     lopsided[0, :8] = -32768
-    scales = share([3e-5, 2**-12, 0.031, 0.04, 1e-8, 7e-9, 1e-9], target, wide)
+    scales = share([3e-5, 2**-12, 0.24, 0.26, 1e-8, 7e-9, 1e-9], target, wide)
     cases = []
     for rows, scale in [(x, scale) for scale in scales] + [(lopsided, scale) for scale in scales[-2:]]:
         weight, bias = quantized(rows.shape[1], "int16", scale, 0), random(rows.shape[1], "int32")
@@ -204,7 +204,11 @@ def test_qlstm_layer_normalization_has_acls_bits(target, wide):
         weight.values[8::2] >>= 11
         bias[8:] >>= np.arange(8, len(bias), dtype="int32") % 27
         cases.append(case(acl.qlstm_layer_normalization, acl.Quantized(rows, 1e-3), weight, bias, gives=None))
-    for each, result in zip(cases, run(cases, target), strict=True):
+    results = list(run(cases, target))
+    rows, weight, bias = cases[0].inputs  # a small constant bias is not checked as the kernel runs
+    cases.append(cases[0]._replace(inputs=(rows, weight, bias >> 3)))
+    results.append(acl.build(acl.qlstm_layer_normalization, rows.spec, weight, bias >> 3, target=target)(rows))
+    for each, result in zip(cases, results, strict=True):
         rows, weight, bias = each.inputs
         operands = weight.values.tolist(), bias.tolist(), weight.scale
         assert result.scale == 2**-12
