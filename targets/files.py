@@ -50,7 +50,7 @@ def _list(rule: _Rule, length: int | None = None) -> _Rule:
     )
 
 
-_LINE = _Rule("one line of text", lambda v: isinstance(v, str) and v.isprintable())
+_LINE = _text(r"[^\x00-\x1f\x7f-\x9f\u2028\u2029]*", "one line of text")
 _RATE = _Rule("a number from 0.1 to 64", lambda v: type(v) in (int, float) and 0.1 <= v <= 64)
 # Names reach LLVM, OpenCL C and qemu's command line, so they are held to plain words.
 _RULES: Table = {
@@ -120,7 +120,8 @@ def parse(path: Path) -> Table:
             raise Error("it is past the limit of 1 MiB")
         table = tomllib.loads(content.decode("utf-8-sig"))
         if table.get("version") != VERSION:
-            raise Error(f"version is {table.get('version', 'missing')}; this acl_tvm reads version = {VERSION}")
+            found = repr(table["version"]) if "version" in table else "missing"
+            raise Error(f"version is {found}; this acl_tvm reads version = {VERSION}")
         _check(table, _RULES, "")
     except OSError as error:
         raise Error(f"cannot read the target file {path}: {error.strerror}") from None

@@ -1,4 +1,5 @@
 import json
+import os
 import subprocess
 import sys
 
@@ -48,6 +49,12 @@ def test_targets(cli, tmp_path):
     assert set(acl.list_targets()) <= set(cli("targets").split())
     (tmp_path / "copy.toml").write_text(cli("targets rpi5"))
     assert targets.load("copy.toml").cpu == targets.load("rpi5").cpu
+
+
+def test_any_letters_print_in_any_locale(tmp_path):
+    (file := tmp_path / "b.toml").write_text('version = 1\ninherits = "rpi5"\nsummary = "Zoë\xa0Pi"', "utf-8")
+    line, ascii_only = [sys.executable, "-m", "acl_tvm", "targets", file], {"PYTHONIOENCODING": "ascii"}
+    assert rb"Zo\xeb\xa0Pi" in subprocess.check_output(line, env=os.environ | ascii_only)
 
 
 def test_run_reads_and_writes_arrays(cli):

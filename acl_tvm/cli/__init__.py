@@ -1,6 +1,7 @@
 """The `acl-tvm` command."""
 
 import importlib
+import io
 import os
 import sys
 from collections.abc import Sequence
@@ -11,6 +12,8 @@ from acl_tvm.errors import Error
 
 def main(argv: Sequence[str] | None = None) -> int:
     """Return 0, 1 if a check failed, or 2 for bad input."""
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # a terminal may lack the letters of a name
     options = parse(sys.argv[1:] if argv is None else argv)
     command = importlib.import_module(f"{__name__}.{options.command}")  # each loads only what it needs
     try:
