@@ -75,7 +75,7 @@ class Layout:
         if not self.job.pattern.rhs.constant:
             work += self.groups * weights * 0.8
         rows, columns = plan.block_rows * plan.rows, plan.block_panels * plan.columns
-        scratch = self.cells * rows * (self.channels + columns) * 4
+        scratch = (self.cells + 1) * rows * max(self.channels, columns) * 4
         passes = plan.row_blocks if weights + scratch > cpu.l2_bytes * 0.4 else 1
         moved = 2 * scratch * plan.tasks * min(1, scratch / cpu.l2_bytes) ** 2 * (scratch > cpu.l2_bytes * 0.3)
         work += moved * FROM_MEMORY + weights * self.groups * plan.row_blocks * FROM_L2
@@ -86,9 +86,8 @@ class Layout:
         # The weights are several times the size of the originals. More threads barely speed up their stream.
         streamed = weights * self.groups * passes
         bandwidth = cpu.memory_bytes * min(plan.threads, 1.5)
-        return max(
-            work + streamed * FROM_MEMORY / plan.threads, streamed / bandwidth * (weights > cpu.l2_bytes)
-        )
+        price = FROM_MEMORY * (1.5 if self.across.stride > 1 else 1)  # at stride 2, a larger tile saves little
+        return max(work + streamed * price / plan.threads, streamed / bandwidth * (weights > cpu.l2_bytes))
 
 
 @register
@@ -152,8 +151,8 @@ class Kernel(Layout):
         nest, plan = self.nest, self.plan
         self.weights = panels(winograd.filters(self.job.pattern, self.down, self.across), plan.columns, 1)
         self.rows, self.width = plan.block_rows * plan.rows, plan.block_panels * plan.columns
-        self.inputs = nest.scratch(Spec((self.cells, self.rows * self.channels + SPACER)))
-        self.products = nest.scratch(Spec((self.cells, self.rows * self.width + SPACER)))
+        # Cell i's inputs are in row i + 1. Its products replace the inputs before, which are still in the cache.
+        self.work = nest.scratch(Spec((self.cells + 1, self.rows * max(self.channels, self.width) + SPACER)))
         self.halfway = nest.scratch(Spec((self.down.cells, self.across.cells, CHUNK * plan.unit.lanes)))
         for task in nest.tasks(plan.tasks, plan.threads):
             group, column_block, row_block = map(
@@ -232,8 +231,8 @@ class Kernel(Layout):
                     row = [nest.read(self.halfway, (i, j, channel), lanes) for j in range(across.cells)]
                     for j, value in enumerate(nest.apply(across.input, row, lanes)):
                         nest.write(
-                            self.inputs,
-                            (i * across.cells + j, slot * self.channels + first + channel),
+                            self.work,
+                            (i * across.cells + j + 1, slot * self.channels + first + channel),
                             value,
                             lanes,
                         )
@@ -244,7 +243,7 @@ class Kernel(Layout):
         lhs = operands.lhs_in_rows(
             nest,
             plan.unit,
-            lambda p, k, lanes: nest.read(self.inputs, (cell, (row + p) * self.channels + k), lanes),
+            lambda p, k, lanes: nest.read(self.work, (cell + 1, (row + p) * self.channels + k), lanes),
             rows,
             plan.span,
         )
@@ -257,9 +256,7 @@ class Kernel(Layout):
             prefetch_next(nest, plan, self.weights, (z, n, 0, k), row // plan.rows)
             tile.multiply(lhs, rhs, k, count)
         for p, column, value, lanes in tile.results("float32"):
-            nest.write(
-                self.products, (cell, (row + p) * self.width + panel * plan.columns + column), value, lanes
-            )
+            nest.write(self.work, (cell, (row + p) * self.width + panel * plan.columns + column), value, lanes)
 
     def _transform_output(self, group: Expr, block: Expr, slot: Expr, batch: Expr, y: Expr, x: Expr) -> None:
         nest, convolution, across = self.nest, self.job.pattern, self.across
@@ -269,8 +266,7 @@ class Kernel(Layout):
                 for channel, lanes in self._vectors(count):
                     at = slot * self.width + first + channel
                     cells = [
-                        nest.read(self.products, (i * across.cells + j, at), lanes)
-                        for i in range(self.down.cells)
+                        nest.read(self.work, (i * across.cells + j, at), lanes) for i in range(self.down.cells)
                     ]
                     for i, value in enumerate(nest.apply(self.down.output, cells, lanes)):
                         nest.write(self.halfway, (i, j, channel), value, lanes)
