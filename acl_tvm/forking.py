@@ -16,7 +16,7 @@ _thread = threading.local()
 def postponed() -> AbstractContextManager[Any]:
     """Make a fork wait, but no other thread, so that no child finds a lock taken or its work half done.
 
-    It goes around our own locks, and around code that has some: imports, TVM and LLVM.
+    It goes around code that takes locks: imports, TVM, LLVM and our own.
     """
     if not hasattr(_thread, "lock"):
         with _listing:

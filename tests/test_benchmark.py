@@ -7,8 +7,9 @@ import numpy as np
 import pytest
 
 import first_layer
-from bench import cycles, report
-from bench.suites import Row
+from bench import cycles, families, report
+from bench.suites import Options, Row
+from bench.suites import families as suite
 
 needs_the_model = pytest.mark.skipif(not shutil.which("llvm-mca-19"), reason="needs scripts/setup --benchmarks")
 
@@ -20,6 +21,18 @@ def test_the_demo_matches_numpy_on_three_targets(flags, monkeypatch, capsys):
     monkeypatch.setattr(sys, "argv", ["demo", *flags])
     assert first_layer.main() == 0
     assert capsys.readouterr().out.count("matches") == 3
+
+
+def test_every_family_and_type_has_a_case():
+    members = list(families.members("", Options("", [], 0, 0, None, False)))
+    assert {member.family for member in members} == families.FAMILIES.keys()
+    assert {member.words[1].partition(":")[2] for member in members} == set(families.TYPES)
+
+
+def test_each_way_of_calling_is_timed_and_checked():
+    rows = list(suite.run(Options("ways pooling.*:int8:", [], 0, 0, None, False)))
+    assert len({row.group for row in rows}) == 4
+    assert all(row.ratio > 0 and not row.problem for row in rows)
 
 
 def test_the_report_shows_means_and_losses(tmp_path, capsys):

@@ -1,6 +1,5 @@
 """Turns the words of a command line into a function and its arguments."""
 
-import ast
 import contextlib
 import difflib
 import os
@@ -16,21 +15,16 @@ import numpy as np
 
 import acl_tvm as acl
 from acl_tvm import building, harness, targets
+from acl_tvm.cli.operands import SHAPE, Operands, load_array, shape_of, value_of
 from acl_tvm.draws import random_array
 from acl_tvm.errors import Error
 from acl_tvm.harness import Case, Outcome
 from acl_tvm.operators import catalogue
 from acl_tvm.program import Program
 from acl_tvm.schedules.registry import Declined
-from acl_tvm.spec import Array, Quantized, Spec, dtype_name
 
 _IMPORTERS = {".onnx": "from_onnx", ".tflite": "from_tflite"}
 _BUILD_OPTIONS = ("target", "schedule", "threads", "device", "fast_math")
-_SHAPE = r"\d+(?:x\d+)*"
-_OPERAND = re.compile(
-    rf"(?P<constant>const:)?(?:(?P<file>.+\.(?i:npy))|(?P<shape>{_SHAPE})(?::(?P<dtype>[a-z]\w*))?)"
-    r"(?::(?P<scale>[\d.]+(?:e-?\d+)?)(?::(?P<zero_point>-?\d+))?)?"
-)
 
 
 def set_up(options: Namespace) -> None:
@@ -58,7 +52,7 @@ def name_of(word: str) -> str:
 def case_of(words: Sequence[str], options: Namespace) -> Case:
     if not words:
         raise Error("name an operator or a model, as in: acl-tvm run gemm 128x384 const:384x1536")
-    operands = _Operands(options.seed)
+    operands = Operands(options.seed)
     if is_model(words[0]):
         return _model(words, options, operands)
     if options.shape:
@@ -71,7 +65,7 @@ def case_of(words: Sequence[str], options: Namespace) -> Case:
             args.append(operands.parse(word))
     for name in keywords.keys() & _BUILD_OPTIONS:
         raise Error(f"write {name}={keywords[name]} as an option: --{name.replace('_', '-')}")
-    values = {name: _value(text, operands) for name, text in keywords.items()}  # inputs come in this order
+    values = {name: value_of(text, operands) for name, text in keywords.items()}  # inputs come in this order
     return Case(fn, args, values, options.fast_math, operands.inputs)
 
 
@@ -113,30 +107,6 @@ def _shared(options: Namespace) -> dict[str, Any]:
     return {name: getattr(options, name) for name in _BUILD_OPTIONS}
 
 
-class _Operands:
-    def __init__(self, seed: int) -> None:
-        self.inputs: list[Array] = []
-        self.random = np.random.default_rng(seed)
-
-    def parse(self, word: str) -> Any:
-        parts = word.split("+")
-        if len(parts) > 1 and all(map(_OPERAND.fullmatch, parts)):
-            return list(map(self.parse, parts))
-        if not (found := _OPERAND.fullmatch(word)):
-            raise Error(f"{word!r} is not NAME=VALUE, nor an operand such as 128x384, const:64:int32 or x.npy")
-        values = _load(found["file"]) if found["file"] else None
-        shape = _shape(found["shape"]) if values is None else values.shape
-        dtype = (found["dtype"] or "float32") if values is None else values.dtype
-        spec = Spec(shape, dtype, found["scale"], int(found["zero_point"] or 0))
-        values = (
-            random_array(spec, self.random) if values is None else np.asarray(values, spec.dtype, order="C")
-        )
-        if found["constant"]:
-            return Quantized.of(values, spec) if spec.quantized else values
-        self.inputs.append(values)
-        return spec
-
-
 def _function(word: str) -> Callable[..., Any]:
     file, colon, name = word.rpartition(":")
     if word.endswith(".py"):
@@ -160,9 +130,9 @@ def _run_file(path: Path) -> dict[str, Any]:
         raise Error(f"{error.filename}, line {error.lineno}: {error.msg}") from None
 
 
-def _model(words: Sequence[str], options: Namespace, operands: _Operands) -> Case:
+def _model(words: Sequence[str], options: Namespace, operands: Operands) -> Case:
     fn = getattr(acl, _IMPORTERS[Path(words[0]).suffix.lower()])(words[0])
-    arrays = list(map(_load, words[1:]))
+    arrays = list(map(load_array, words[1:]))
     if arrays and len(arrays) != len(fn.input_names):
         raise Error(
             f"{words[0]} takes one .npy file for each of {', '.join(fn.input_names)}, not {len(arrays)}"
@@ -170,9 +140,9 @@ def _model(words: Sequence[str], options: Namespace, operands: _Operands) -> Cas
     shapes: dict[str, Any] = {name: array.shape for name, array in zip(fn.input_names, arrays, strict=False)}
     for setting in options.shape:
         name, _, text = setting.rpartition("=")
-        if not name or not re.fullmatch(_SHAPE, text):
+        if not name or not re.fullmatch(SHAPE, text):
             raise Error(f"--shape {setting} is not like batch=1 or input_ids=1x128")
-        shapes[name] = _shape(text) if name in fn.input_names or "x" in text else int(text)
+        shapes[name] = shape_of(text) if name in fn.input_names or "x" in text else int(text)
     specs = fn.specs_for(shapes)
     for word, array, spec in zip(words[1:], arrays, specs, strict=False):
         if array.dtype.name != spec.dtype:
@@ -182,27 +152,3 @@ def _model(words: Sequence[str], options: Namespace, operands: _Operands) -> Cas
     drawn = (random_array(spec, operands.random) for spec in specs)
     inputs = inputs or [x % 2 if x.dtype.name in ("int32", "int64") else x for x in drawn]
     return Case(fn, specs, {}, options.fast_math, inputs)
-
-
-def _value(text: str, operands: _Operands) -> Any:
-    try:
-        return ast.literal_eval({"true": "True", "false": "False"}.get(text, text))
-    except (ValueError, SyntaxError):
-        return operands.parse(text) if _OPERAND.fullmatch(text) else text
-
-
-def _shape(text: str) -> tuple[int, ...]:
-    return tuple(map(int, text.split("x")))
-
-
-def _load(file: str) -> Array:
-    try:
-        with open(file, "rb") as stream:
-            array = np.lib.format.read_array(stream)
-        array = array.view("bfloat16") if array.dtype == "V2" else array  # which is how NumPy saves it
-        dtype_name(array.dtype)
-    except ValueError as error:
-        raise Error(f"{file} is not an array that numpy.save wrote: {error}") from None
-    except Error as error:
-        raise Error(f"{file}: {error}") from None
-    return array

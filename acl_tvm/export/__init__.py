@@ -1,5 +1,6 @@
 """Writes a program as a C library for a board."""
 
+import contextlib
 import ctypes
 import os
 import platform
@@ -44,7 +45,8 @@ def export(
     except OSError as error:
         raise Error(f"cannot export to {directory}: {error.strerror}; nothing there has changed") from None
     if lowered.target.cpu.arch == platform.machine():
-        caller.runtime()  # which `load` uses, but does not compile
+        with contextlib.suppress(Error):  # the cache may be on a disk that forbids programs
+            caller.runtime()  # which `load` uses, but does not compile
     return folder
 
 

@@ -52,6 +52,7 @@ class Library(Runner):
         self._library = open_library(cache.file(["export", about.files[shared]], lambda: code))
         self._run, self._context = self._library[f"{about.name}_run"], ctypes.c_void_p()
         self._turn = threading.Lock()
+        _libraries.add(self)
         self._check_driver()
         weakref.finalize(self, _close, self._library, about, self._context).atexit = False
         threads = min(about.threads, len(os.sched_getaffinity(0)))
@@ -64,11 +65,11 @@ class Library(Runner):
             self._callers = caller.make_callers("acl_run_export", state, about.inputs, about.outputs, False)
 
     def try_run(self, inputs: tuple[object, ...], outputs: tuple[object, ...]) -> bool:
-        with forking.postponed(), self._turn:
+        with self._turn:
             return self._callers is not None and self._callers[0](inputs, outputs)
 
     def try_call(self, inputs: tuple[object, ...]) -> tuple[Array, ...] | None:
-        with forking.postponed(), self._turn:
+        with self._turn:
             return None if self._callers is None else self._callers[1](inputs)
 
     def run(self, inputs: Sequence[Array], outputs: Sequence[Array]) -> None:
@@ -85,7 +86,7 @@ class Library(Runner):
     def _repeat(self, arrays: Sequence[Array], calls: int) -> float:
         self._check_driver()
         pointers = [ctypes.c_void_p(array.ctypes.data) for array in arrays]
-        with forking.postponed(), self._turn:
+        with self._turn:
             start = time.perf_counter()
             for _ in range(calls):
                 self._check(self._run(self._context, *pointers))
@@ -112,6 +113,16 @@ class Library(Runner):
         if manifest.digest(content) != self.manifest.files[file]:
             raise Error(f"{folder / file} is damaged: it differs from its manifest; copy or export it again")
         return content
+
+
+def _forget_callers() -> None:
+    """In the child of a fork, a call that another thread was making is gone. The next one starts afresh."""
+    for library in _libraries:
+        library._turn = threading.Lock()
+
+
+_libraries: "weakref.WeakSet[Library]" = weakref.WeakSet()
+os.register_at_fork(after_in_child=_forget_callers)
 
 
 def _driver_is_inherited(about: manifest.Manifest) -> bool:

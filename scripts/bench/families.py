@@ -37,12 +37,9 @@ LAYER = 28, 32, 64  # a side and two numbers of channels, as in MobileNetV2
 
 class Member(NamedTuple):
     family: str
+    name: str
     words: list[str]
     case: Case
-
-    @property
-    def name(self) -> str:
-        return f"{self.family}: {' '.join(self.words)}"
 
 
 def members(group: str, options: Options, drawn: bool = True) -> Iterator[Member]:
@@ -55,6 +52,7 @@ def members(group: str, options: Options, drawn: bool = True) -> Iterator[Member
             for side, c, n in [LAYER, *options.drawn(f"{family} {dtype}", draw) * drawn]:
                 sizes = {"side": side, "c": c, "n": n, "pixels": side**2, "image": f"1x{side}x{side}x{c}"}
                 words = template.format(t=dtype, out="out_scale=0.1" * (":" in dtype), **sizes).split()
-                member = Member(family, words, job.case_of(words, command))
-                if options.wants(group, member.name) and job.offers(member.case, command):
-                    yield member
+                if options.wants(group, name := f"{family}: {' '.join(words)}"):
+                    case = job.case_of(words, command)
+                    if job.offers(case, command):
+                        yield Member(family, name, words, case)
