@@ -166,9 +166,7 @@ class Evaluation:
     def _stage(self, tensor: Tensor, indices: Sequence[Value]) -> Value:
         if tensor.reduction is not None:
             return self.reduce(tensor, [indices])[0]
-        for (
-            source
-        ) in tensor.elementwise_inputs:  # first, so that a chain of stages does not nest their recursions
+        for source in tensor.elementwise_inputs:  # first, or a chain of stages would nest their recursions
             if not source.stored and not source.free and source not in self.nest.provided:
                 self.read(source, indices)
         return self.evaluate(tensor.body, scope_of(tensor.axes, indices))
@@ -253,19 +251,23 @@ class Evaluation:
                 }
                 lanes.append(single.spread(single.evaluate(call, picked)))
             return nest.concatenate(lanes, self.lanes.count)
-        held = "uint8" if dtype_of(call) == "bool" else dtype_of(call)  # a mask has no form in memory
-        result = nest.register(self.spread(const(0, held)))
+        result = nest.register(self._held(const(0, dtype_of(call))))
         for taken in nest.branch(condition.expr if isinstance(condition, Index) else condition):
-            result.set(nest.cast(self.spread(self.evaluate(arms[not taken], dict(scope))), held))
+            result.set(self._held(self.evaluate(arms[not taken], dict(scope))))
         return nest.cast(result.get(), dtype_of(call))
 
     def _rarely(self, condition: Expr, rare: Expr, usual: Expr, *, scope: Scope) -> Value:
-        nest, test = self.nest, self.spread(self.evaluate(condition, scope))
-        result = nest.register(self.spread(self.evaluate(usual, scope)))
-        for _ in nest.when(nest.any_lane(test)):
-            value = self.spread(self.evaluate(rare, dict(scope)))
-            result.set(nest.operate(tirx.Select, test, value, result.get()))
-        return result.get()
+        nest, test = self.nest, self._computed(self.evaluate(condition, scope))
+        result = nest.register(self._held(self.evaluate(usual, scope)))
+        for _ in nest.when(nest.unlikely(nest.any_lane(test))):
+            value = self._held(self.evaluate(rare, dict(scope)))
+            result.set(nest.operate(tirx.Select, test, value, result.get()) if lanes_of(test) > 1 else value)
+        return nest.cast(result.get(), dtype_of(usual))
+
+    def _held(self, value: Value) -> Expr:
+        """Return a value as a register can hold it. A mask has no form in memory."""
+        value = self.spread(value)
+        return self.nest.cast(value, "uint8") if dtype_of(value) == "bool" else value
 
     def _load(self, tensor: Tensor, position: Expr) -> Expr:
         nest, valid, count = self.nest, self.lanes.valid, self.lanes.count

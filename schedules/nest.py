@@ -168,6 +168,10 @@ class Nest(Statements, ABC):
         """Return a scalar that is true if any lane is. It may be true even if none is."""
         return True if lanes_of(mask) > 1 else mask
 
+    def unlikely(self, condition: Expr) -> Expr:
+        """Return a scalar condition, marked so that its branch is laid out of the way."""
+        return condition
+
     def broadcast(self, scalar: Expr, lanes: int) -> Expr:
         return scalar if lanes == 1 else tirx.Broadcast(scalar, lanes)
 

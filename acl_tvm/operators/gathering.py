@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from tvm import tirx
 
 from acl_tvm.errors import Error
-from acl_tvm.graph.primitives import Expr, const, dtype_of
+from acl_tvm.graph.primitives import Expr, const, dtype_of, rarely
 from acl_tvm.graph.tensor import Tensor, compute
 from acl_tvm.operators.axes import axis_of, element
 from acl_tvm.operators.calling import Indices, operator
@@ -24,16 +24,28 @@ def located(index: Expr, extent: int) -> tuple[Expr, Expr]:
     return tirx.min(counted, const(max(extent - 1, 0), "uint32")).astype("int32"), valid
 
 
+def _clamped(index: Expr, extent: int) -> tuple[Expr, Expr]:
+    """Return an index as an int32 within the axis, and whether it was negative or past the end."""
+    kind = "uint64" if dtype_of(index).endswith("64") else "uint32"
+    low = tirx.min(index.astype("uint32"), const(max(extent - 1, 0), "uint32"))
+    return low.astype("int32"), index.astype(kind) >= const(extent, kind)
+
+
 def _fetch(x: Tensor, spec: Spec, indices: Tensor, where: Callable[..., Sequence[Expr]], axes: range) -> Tensor:
     """Read x where `where` says, whose indices along `axes` are data."""
     check_type("indices", indices, INTEGERS)
 
     def cell(*at: Expr) -> Expr:
-        source, tests = list(where(*at)), []
+        plain, counted = list(where(*at)), list(where(*at))
+        unusual, tests = [], []
         for axis in axes:
-            source[axis], valid = located(source[axis], x.shape[axis])
+            plain[axis], beyond = _clamped(plain[axis], x.shape[axis])
+            counted[axis], valid = located(counted[axis], x.shape[axis])
+            unusual.append(beyond)
             tests.append(valid)
-        return tirx.Select(tirx.all(*tests), x(*source), element(x.spec, 0))
+        return rarely(
+            tirx.any(*unusual), tirx.Select(tirx.all(*tests), x(*counted), element(x.spec, 0)), x(*plain)
+        )
 
     return compute(spec, cell)
 

@@ -178,6 +178,9 @@ class CpuNest(Nest):
     def any_lane(self, mask: Expr) -> Expr:
         return self.intrinsic("llvm.vector.reduce.or", "bool", mask) if lanes_of(mask) > 1 else mask
 
+    def unlikely(self, condition: Expr) -> Expr:
+        return self.intrinsic("llvm.expect", "bool", condition, tirx.const(False))
+
     def instruction(self, name: str, operands: Sequence[Expr]) -> Expr | None:
         dtype, lanes = dtype_of(operands[0]), lanes_of(operands[0])
         if name in GENERIC or (name in ROUNDING and self.features & {"neon", "sse4.1"}):
