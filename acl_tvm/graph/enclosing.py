@@ -48,7 +48,7 @@ class Scatter(Enclosing):
 class Selection(Enclosing):
     """stage[row, j] is the index of the row's j-th largest key. Of equal keys, the first comes first."""
 
-    keys: Tensor  # int32 (rows, n)
+    keys: Tensor  # int32 or int64 (rows, n)
 
 
 @dataclass(frozen=True, eq=False)

@@ -201,6 +201,20 @@ def _search(shape: Shape, axes: Sequence[int], read: Callable[..., Expr], sign: 
     return fold(shape, axes, term, first_extreme(sign, last), "int32")
 
 
+def _search_by_keys(x: Tensor, axes: Sequence[int], sign: int, last: bool) -> Callable[..., Expr]:
+    """A narrow integer leaves room for its index in the same int32, so one plain extreme finds both."""
+    (dtype, read), extents = ordered(x), tuple(x.shape[axis] for axis in axes)
+    room = 2 ** (31 - np.iinfo(dtype).bits)
+    flip = (room - 1) * (last != (sign > 0))  # so that the wanted one of equal values has the extreme key
+
+    def key(*at: Expr) -> Expr:
+        index = const(0, "int32") + ravel([at[axis] for axis in axes], extents)
+        return read(*at).astype("int32") * room + (flip - index if flip else index)
+
+    keys = fold(x.shape, axes, key, greatest if sign > 0 else least, "int32")
+    return lambda *at: (keys(*at) & (room - 1)) ^ flip
+
+
 def _search_by_blocks(x: Tensor, sign: int, last: bool) -> Tensor:
     """An extreme costs far less than its index, so only the block of each row that holds it is searched."""
     (rows, length), (dtype, read) = x.shape, ordered(x)
@@ -226,11 +240,14 @@ def _position(name: str, word: str, sign: int) -> Callable[..., Any]:
         one_of("dtype", dtype_name(dtype), ["int32", "uint32", "int64", "uint64"])
         _check_filled(x, axes)
         kept, count = _kept(x, axes), _count(x, axes)
-        if count < LONG_SEARCH or math.prod(x.shape[axes[0] :]) != count or x.spec.axis is not None:
-            found = _search(x.shape, axes, ordered(x)[1], sign, last)
-        else:
+        found: Callable[..., Expr]
+        if count >= LONG_SEARCH and math.prod(x.shape[axes[0] :]) == count and x.spec.axis is None:
             found = view(_search_by_blocks(view(x, (x.size // count, count)), sign, last), kept)
-        spec = Spec(found.shape, dtype)
+        elif (bits := 8 * np.dtype(ordered(x)[0]).itemsize) < 32 and count <= 2 ** (31 - bits):
+            found = _search_by_keys(x, axes, sign, last)
+        else:
+            found = _search(x.shape, axes, ordered(x)[1], sign, last)
+        spec = Spec(kept, dtype)
         return _squeezed(compute(spec, lambda *at: encode(spec, found(*at))), axes, keepdims)
 
     return published(definition, name, f"The index of the first {word} element along an axis, or among all.")

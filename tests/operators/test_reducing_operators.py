@@ -46,6 +46,16 @@ def test_reductions(target, wide):
     check(share(cases, target, wide), target)
 
 
+@pytest.mark.parametrize("dtype", ["int8", "uint8", "int16", "uint16"])
+def test_narrow_integers_are_found_at_their_limits(dtype):
+    limits = np.iinfo(dtype)
+    x = np.random.default_rng(0).choice([limits.min, 1, limits.max], (9, 5)).astype(dtype)
+    x[:, 0], x[:, 1] = limits.min, limits.max
+    cases = [like_numpy(name, x, axis=0) for name in ("argmax", "argmin")]
+    cases += [case(acl.argmin, x, axis=0, last=True, gives=8 - x[::-1].argmin(0))]
+    check(cases, "host")
+
+
 @on_every_target
 def test_long_sums_stay_accurate(target):
     x = np.full((2**19, 4), 0.1, "float32")
