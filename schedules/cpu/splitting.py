@@ -15,6 +15,8 @@ from acl_tvm.schedules.cpu.nest import THREAD_CYCLES, CpuNest
 from acl_tvm.schedules.cpu.reduction import Along, Columns, Window, finish, survey_reduction
 from acl_tvm.schedules.cpu.walk import native_lanes, points, vectors
 from acl_tvm.schedules.registry import Declined, Job, Knobs, Schedule, best_knobs, register
+from acl_tvm.schedules.statements import as_index
+from acl_tvm.spec import Shape
 
 PARTS = 32  # whatever the threads, so that their number does not change how a sum rounds
 FEW = PARTS // 2
@@ -22,18 +24,19 @@ ROW_BYTES = 4096  # threads that split a shorter row between them spoil each oth
 _MADE_HERE: WeakSet[Tensor] = WeakSet()
 
 
-def _parts(stage: Tensor, axis: int, first: int, count: int, size: int) -> Tensor:
-    """Define `count` partial results of a stage, each over `size` indices of one axis of its terms."""
-    extents = [size if number == axis else extent for number, extent in enumerate(stage.reduction or ())]
+def _parts(stage: Tensor, terms: Shape, axis: int, first: int, count: int, size: int) -> Tensor:
+    """Define `count` partial results of a stage, each over `size` indices of one axis of its `terms`."""
+    extents = [size if number == axis else extent for number, extent in enumerate(terms)]
     spans, body = [te.reduce_axis((0, extent), "k") for extent in extents], stage.body
 
     def partial(part: Expr, *at: Expr) -> Expr:
         where = [span.var for span in spans]
         where[axis] += first + part * size
+        where = list(reindex(where, terms, stage.reduction or ()))
         pairs = list(zip([*stage.axes, *(each.var for each in body.axis)], [*at, *where], strict=True))
 
         def replace(variable: Expr) -> Expr:
-            return next((new for old, new in pairs if old.same_as(variable)), variable)
+            return next((as_index(new) for old, new in pairs if old.same_as(variable)), variable)
 
         def share(call: Expr) -> Expr:  # or a read that is used twice would count twice against fusing it
             read = loaded(call)
@@ -68,16 +71,18 @@ class Split(Schedule):
             return [{}]
         if len(stage.body.source) > 1 or len(stage.body.init) or any(len(cuts) > 2 for cuts in found.cuts):
             raise Declined("it is for a single total, with no borders")
-        if max(stage.reduction or ()) < PARTS or not math.prod(stage.reduction or ()):
+        if max(found.parts[1]) < PARTS or not math.prod(stage.reduction or ()):
             raise Declined(f"it is for an axis of {PARTS} or more terms")
         return [{}]
 
     def cost(self, job: Job, knobs: Knobs) -> float:
         found, cycles = survey_reduction(job), _unsplit(job)[0]
-        (*outer, length), terms = found.parts[0], math.prod(found.parts[1])
+        *outer, length = found.parts[0]
         one_run = not found.scattered(len(outer)) and length * found.narrowest <= ROW_BYTES
         few = math.prod(outer) < FEW and one_run if length >= FEW else job.root.size < FEW
-        return cycles * (0.9 if few and terms >= 128 * PARTS and cycles > 4 * THREAD_CYCLES else 1.5)
+        shared = next((axis for axis, extent in enumerate(found.parts[1]) if extent >= PARTS), 0)
+        long = math.prod(found.parts[1][shared:]) >= 128 * PARTS  # or each part would be many short runs
+        return cycles * (0.9 if few and long and cycles > 4 * THREAD_CYCLES else 1.5)
 
     def blocks(self, knobs: Knobs) -> Mapping[str, Sequence[int]]:
         return {"k": [PARTS]}
@@ -88,10 +93,11 @@ class Split(Schedule):
             _, knobs, schedule = _unsplit(job)
             schedule.emit(job, knobs, nest)
             return
-        axis, extent = next(each for each in enumerate(stage.reduction or ()) if each[1] >= PARTS)
+        terms = found.parts[1]
+        axis, extent = next(each for each in enumerate(terms) if each[1] >= PARTS)
         count, left = divmod(extent, size := -(-extent // PARTS))
-        parts = [_parts(stage, axis, 0, count, size)]
-        parts += [_parts(stage, axis, extent - left, 1, left)] if left else []
+        parts = [_parts(stage, terms, axis, 0, count, size)]
+        parts += [_parts(stage, terms, axis, extent - left, 1, left)] if left else []
         *outer, length = shape = found.parts[0]
         for at in points(nest, [(0, extent) for extent in outer]):
             for index, lanes in vectors(nest, (0, length), native_lanes(job, found)):
