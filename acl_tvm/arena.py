@@ -3,6 +3,8 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from acl_tvm.spec import ceil_div
+
 
 class Lifetime(NamedTuple):
     nbytes: int
@@ -12,7 +14,7 @@ class Lifetime(NamedTuple):
 
 def plan(lifetimes: Sequence[Lifetime], alignment: int) -> tuple[list[int], int]:
     """Return each temporary's offset and the arena's size. The largest go first, each in the lowest gap."""
-    sizes = [-(-lifetime.nbytes // alignment) * alignment for lifetime in lifetimes]
+    sizes = [ceil_div(lifetime.nbytes, alignment) * alignment for lifetime in lifetimes]
     offsets: dict[int, int] = {}
     for index in sorted(range(len(sizes)), key=lambda index: -sizes[index]):
         own, offset = lifetimes[index], 0

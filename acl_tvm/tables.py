@@ -4,13 +4,13 @@ from collections.abc import Iterable, Iterator, Sequence
 from itertools import accumulate, repeat
 
 from acl_tvm.lowered import CpuKernel, GpuKernel, Image, Launch, Lowered
-from acl_tvm.spec import Array
+from acl_tvm.spec import Array, ceil_div
 
 ALIGNMENT = 64
 
 
 def aligned(nbytes: int) -> int:
-    return -(-nbytes // ALIGNMENT) * ALIGNMENT
+    return ceil_div(nbytes, ALIGNMENT) * ALIGNMENT
 
 
 def cpu_kernels(lowered: Lowered) -> list[CpuKernel]:

@@ -18,7 +18,7 @@ from acl_tvm.lowered import CpuKernel, GpuKernel
 from acl_tvm.schedules.evaluation import Evaluation, Lanes, scope_of
 from acl_tvm.schedules.positions import undivided
 from acl_tvm.schedules.statements import Statements, as_index, vector_type
-from acl_tvm.spec import Shape
+from acl_tvm.spec import Shape, ceil_div
 from acl_tvm.targets.description import Target
 
 
@@ -179,7 +179,7 @@ class Nest(Statements, ABC):
         """Pick lanes from vectors and scalars laid end to end."""
         if len(vectors) == 1 and lanes_of(vectors[0]) == 1:
             return self.broadcast(vectors[0], len(lanes))
-        repeats = -(-len(lanes) // sum(map(lanes_of, vectors)))  # TVM wants as many lanes in as out
+        repeats = ceil_div(len(lanes), sum(map(lanes_of, vectors)))  # TVM wants as many lanes in as out
         return self.bind(tirx.Shuffle(list(vectors) * repeats, list(lanes)))
 
     def cast(self, value: Expr, dtype: str) -> Expr:

@@ -91,10 +91,8 @@ class Statements:
         if isinstance(extent, tirx.IntImm) and extent.value <= 1:
             yield from [start] * extent.value
             return
-        low, high = (
-            self.analyzer.const_int_bound(start).min_value,
-            self.analyzer.const_int_bound(stop).max_value,
-        )
+        low = self.analyzer.const_int_bound(start).min_value
+        high = self.analyzer.const_int_bound(stop).max_value
         if high <= low:
             return
         low, high = max(low, -(2**30)), min(high, 2**30)

@@ -29,12 +29,10 @@ class Operands:
     def __init__(self, label: str) -> None:
         self.quantized, self.dtype = label in QUANTIZED, {**PLAIN, **QUANTIZED}[label]
         self.out: dict[str, Any] = {"out_scale": 0.5} if self.quantized else {}
-        self.row, self.matrix, self.image, self.volume = (
-            self(4),
-            self(4, 4),
-            self(1, 4, 4, 4),
-            self(1, 2, 2, 2, 2),
-        )
+        self.row = self(4)
+        self.matrix = self(4, 4)
+        self.image = self(1, 4, 4, 4)
+        self.volume = self(1, 2, 2, 2, 2)
 
     def __call__(self, *shape: int) -> acl.Spec:
         return acl.Spec(shape, self.dtype, 1 / 64 if self.quantized else None)

@@ -74,10 +74,8 @@ def describe_gpu(
     max_image: tuple[int, int],
 ) -> tuple[str | None, Gpu]:
     """Return the nearest built-in target, if any, and the device's own figures with that one's tables."""
-    gpu, nearest = (
-        Gpu("generic", extensions, compute_units, max_work_group, max_image),
-        _nearest(f"{name} {version}"),
-    )
+    gpu = Gpu("generic", extensions, compute_units, max_work_group, max_image)
+    nearest = _nearest(f"{name} {version}")
     row = files.read(files.built_in()[nearest]).gpu if nearest else None
     return nearest, replace(gpu, family=row.family, tables=row.tables) if row else gpu
 

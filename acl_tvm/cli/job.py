@@ -87,10 +87,8 @@ def checked_programs(case: Case, options: Namespace) -> Iterator[tuple[Outcome, 
     target = targets.load(options.target)
     harness.reach(target, options.device)
     default = build(case, options)
-    outcome, model = (
-        harness.judge(case, default, options.seed, options.device),
-        options.job and is_model(options.job[0]),
-    )
+    outcome = harness.judge(case, default, options.seed, options.device)
+    model = options.job and is_model(options.job[0])
     yield outcome._replace(schedule=options.schedule or "each layer's default") if model else outcome, default
     if options.schedule or model:
         return

@@ -39,10 +39,8 @@ def _suppression(interpreter: "Interpreter", stage: Tensor, suppression: Suppres
         count = 0
         for n in order[keys[row, order] != NO_KEY]:
             if count < stage.shape[1] and not interpreter.at(suppression.clashes, [row, n, slots]).any():
-                result[row, count], kept[row, :, count] = (
-                    n,
-                    interpreter.at(suppression.features, [row, n, features]),
-                )
+                result[row, count] = n
+                kept[row, :, count] = interpreter.at(suppression.features, [row, n, features])
                 count += 1
     return result
 

@@ -128,11 +128,9 @@ def multiply(
     out_dtype: Any = None,
 ) -> Tensor:
     """a * b * scale. For integers, `scale` is 2**-n, which rounds towards zero, or 1/255, to the nearest."""
-    wanted, bounds, scale = (
-        Wanted(out_scale, out_zero_point, out_dtype),
-        bounds_of(activation),
-        number("scale", scale),
-    )
+    wanted = Wanted(out_scale, out_zero_point, out_dtype)
+    bounds = bounds_of(activation)
+    scale = number("scale", scale)
     spec = _spec(a, b, wanted, bounds and _corners(a, b, lambda x, y: x * y * scale), promoted(a.spec, b.spec))
     if _is_whole(spec):
         product = _overflowing(times, spec, saturate) if scale == 1 else _scaled_product(spec, scale, saturate)

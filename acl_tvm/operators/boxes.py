@@ -75,11 +75,9 @@ def prior_box(
         sizes += [(size * math.sqrt(ratio), size / math.sqrt(ratio)) for ratio in ratios[1:]]
     pitch = np.divide(image, cells) if steps is None else np.array(reals("steps", steps, 2))
     # All that varies along a row of the grid is a table; each row adds its own shift to that.
-    step, halves, extent = (
-        np.tile(pitch[::-1], 2),
-        np.tile(sizes, 2) * [-0.5, -0.5, 0.5, 0.5],
-        np.tile(image[::-1], 2),
-    )
+    step = np.tile(pitch[::-1], 2)
+    halves = np.tile(sizes, 2) * [-0.5, -0.5, 0.5, 0.5]
+    extent = np.tile(image[::-1], 2)
     centres = (np.outer(range(cells[1]), [1, 0, 1, 0]) + number("offset", offset)) * step
     row = (centres[:, None] + halves) / extent
     tables = row, step * [0, 1, 0, 1] / extent, reals("variances", variances, 4)
@@ -113,11 +111,9 @@ def bounding_box_transform(
     check_real("deltas", deltas)
     if boxes.shape[1:] != (4,) or deltas.ndim != 2 or deltas.shape[0] != boxes.shape[0] or deltas.shape[1] % 4:
         raise Error(f"boxes {boxes.shape} and deltas {deltas.shape} must be (N, 4) and (N, 4 * classes)")
-    (scale,), weights, growth = (
-        reals("scale", scale, 1),
-        reals("weights", weights, 4),
-        number("max_growth", max_growth),
-    )
+    (scale,) = reals("scale", scale, 1)
+    weights = reals("weights", weights, 4)
+    growth = number("max_growth", max_growth)
     limits = [math.floor(extent / scale + 0.5) - 1 for extent in reals("image_size", image_size, 2)[::-1]]
     classes = deltas.shape[1] // 4
     outer = (boxes.shape[0], classes) if classes != 1 else boxes.shape[:1]

@@ -30,10 +30,8 @@ def concatenate(
             raise Error(f"xs[{position}] has shape {x.shape} and xs[0] {first}; only axis {axis} may differ")
     parts = [x for x in xs if x.shape[axis]] or xs[:1]
     starts = [0, *itertools.accumulate(x.shape[axis] for x in parts)]
-    shape, wanted = (
-        (*first[:axis], starts[-1], *first[axis + 1 :]),
-        Wanted(out_scale, out_zero_point, out_dtype),
-    )
+    shape = (*first[:axis], starts[-1], *first[axis + 1 :])
+    wanted = Wanted(out_scale, out_zero_point, out_dtype)
     spec = result_spec(xs, shape, wanted, shared_scale(xs), promoted(*(x.spec for x in xs)))
 
     def among(at: tuple[Expr, ...], low: int, high: int) -> Expr:

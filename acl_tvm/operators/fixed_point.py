@@ -65,10 +65,8 @@ class Requantizer:
         self.early = (
             early if dtype in BYTES and not self.fits and early > 0 and right.max(initial=0) - early <= 7 else 0
         )
-        self.q, self.right = (
-            per_channel(q),
-            per_channel((self.early - right).astype("int16" if self.early else "int32")),
-        )
+        self.q = per_channel(q)
+        self.right = per_channel((self.early - right).astype("int16" if self.early else "int32"))
         self.left = per_channel(np.maximum(-shift, 0)) if (shift < 0).any() else None
         # The shift rounds halves away from zero, where the instruction rounds them up. So negative values are
         # first lowered by one, unless the clamp hides them anyway or the channel is not shifted.

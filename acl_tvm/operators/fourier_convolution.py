@@ -18,7 +18,7 @@ from acl_tvm.operators.matrix import multiply
 from acl_tvm.operators.slicing import pad, part
 from acl_tvm.operators.volumes import check_groups
 from acl_tvm.operators.windows import channels_last, in_layout, inside, sweeps
-from acl_tvm.spec import FLOATS, Spec
+from acl_tvm.spec import FLOATS, Spec, ceil_div
 
 
 def _tile(sweep: Sweep) -> int:
@@ -53,7 +53,7 @@ def fft_conv2d(
     window, start = sweeps(image.shape[1:3], sizes, 1, padding), kind.channel_bias(bias, outputs)
     rows, columns = lengths = [_tile(sweep) for sweep in window]
     steps = [length - size + 1 for length, size in zip(lengths, sizes, strict=True)]
-    tiles = image.shape[0], *(-(-sweep.outputs // step) for sweep, step in zip(window, steps, strict=True))
+    tiles = image.shape[0], *(ceil_div(sweep.outputs, step) for sweep, step in zip(window, steps, strict=True))
     count, half = math.prod(tiles), rows // 2 + 1
 
     def cut(y: Expr, x: Expr, n: Expr, down: Expr, across: Expr, channel: Expr) -> Expr:

@@ -68,11 +68,9 @@ def _logical(word: str, combine: Operation) -> Callable[..., Any]:
     return published(definition, f"logical_{word}", f"a {word} b, as bool. Whatever is not zero is true.")
 
 
-logical_and, logical_or, logical_xor = (
-    _logical("and", tirx.And),
-    _logical("or", tirx.Or),
-    _logical("xor", _differ),
-)
+logical_and = _logical("and", tirx.And)
+logical_or = _logical("or", tirx.Or)
+logical_xor = _logical("xor", _differ)
 
 
 @operator

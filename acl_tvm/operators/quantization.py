@@ -52,10 +52,8 @@ def offset_contribution(
     the other operand has a zero point.
     """
     check_type("raw", raw, ["int32"])
-    lhs_zero, rhs_zero = (
-        whole("lhs_zero_point", lhs_zero_point, -128, 255),
-        whole("rhs_zero_point", rhs_zero_point, -128, 255),
-    )
+    lhs_zero = whole("lhs_zero_point", lhs_zero_point, -128, 255)
+    rhs_zero = whole("rhs_zero_point", rhs_zero_point, -128, 255)
     offset = whole("depth * the zero points", whole("depth", depth) * lhs_zero * rhs_zero, -(2**31))
     if raw.ndim < 2:
         raise Error(f"raw has shape {raw.shape}, but must be (..., M, N)")

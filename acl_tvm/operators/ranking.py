@@ -15,7 +15,7 @@ from acl_tvm.operators.checks import broadcast_shape, check_type, number, whole
 from acl_tvm.operators.gathering import gather_elements, located
 from acl_tvm.operators.reductions import fold, ordered
 from acl_tvm.operators.windows import permuted
-from acl_tvm.spec import FLOATS, INTEGERS, Spec
+from acl_tvm.spec import FLOATS, INTEGERS, Spec, ceil_div
 
 INFINITY_BITS = 0x7F800000
 WIDEST_VECTOR = 16
@@ -106,10 +106,8 @@ def non_max_suppression(
     if not 0 <= number("iou_threshold", iou_threshold) <= 1:
         raise Error(f"iou_threshold={iou_threshold} must be from 0 to 1")
     floor = -math.inf if score_threshold in (None, -math.inf) else number("score_threshold", score_threshold)
-    outer, wanted = (
-        broadcast_shape(boxes=boxes.shape[:-2], scores=scores.shape[:-1]),
-        whole("max_output", max_output),
-    )
+    outer = broadcast_shape(boxes=boxes.shape[:-2], scores=scores.shape[:-1])
+    wanted = whole("max_output", max_output)
     rows, length = math.prod(outer), scores.shape[-1]
     if not length:
         return compute(Spec((*outer, wanted), "int32"), lambda *_: const(-1, "int32"))
@@ -125,7 +123,7 @@ def non_max_suppression(
         edges = tirx.min(y0, y1), tirx.min(x0, x1), tirx.max(y0, y1), tirx.max(x0, x1)
         return choose(which, [*edges, tirx.abs((y1 - y0) * (x1 - x0))])
 
-    slots = -(-min(wanted, length) // WIDEST_VECTOR) * WIDEST_VECTOR
+    slots = ceil_div(min(wanted, length), WIDEST_VECTOR) * WIDEST_VECTOR
     features, kept = compute(Spec(()).unstored((rows, length, 5)), feature), Tensor(Spec((rows, 5, slots)))
 
     def clash(row: Expr, n: Expr, slot: Expr) -> Expr:

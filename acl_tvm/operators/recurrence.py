@@ -8,7 +8,7 @@ from tvm import tirx
 from acl_tvm.errors import Error
 from acl_tvm.graph.enclosing import Recurrence, serial
 from acl_tvm.graph.tensor import Tensor, ancestry, compute
-from acl_tvm.spec import Spec
+from acl_tvm.spec import Spec, ceil_div
 
 GROUP = 4  # batch items that share each pass over the weights
 
@@ -26,8 +26,8 @@ def scan(step: Callable[..., Sequence[Tensor]], xs: Tensor, starts: Sequence[Ten
     if times == 1 or not all(x.size for x in (xs, *starts)):
         first, *others = step(compute(xs.spec.reshaped(xs.shape[1:]), lambda *at: xs(0, *at)), *starts)
         return [compute(first.spec.reshaped((times, *first.shape)), lambda _, *at: first(*at)), *others]
-    groups = -(-batch // GROUP)
-    items, time, group = -(-batch // groups), Tensor(Spec((), "int32")), Tensor(Spec((), "int32"))
+    groups = ceil_div(batch, GROUP)
+    items, time, group = ceil_div(batch, groups), Tensor(Spec((), "int32")), Tensor(Spec((), "int32"))
 
     def grouped(x: Tensor, *before: Tensor) -> Tensor:
         """The last group is filled up with copies of the last item."""

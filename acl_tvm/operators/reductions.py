@@ -28,7 +28,7 @@ from acl_tvm.operators.results import (
     step_of,
     value,
 )
-from acl_tvm.spec import FLOATS, Shape, Spec, dtype_name
+from acl_tvm.spec import FLOATS, Shape, Spec, ceil_div, dtype_name
 
 LONG_SEARCH = 128
 
@@ -219,7 +219,7 @@ def _search_by_blocks(x: Tensor, sign: int, last: bool) -> Tensor:
     """An extreme costs far less than its index, so only the block of each row that holds it is searched."""
     (rows, length), (dtype, read) = x.shape, ordered(x)
     size = 2 << length.bit_length() // 2
-    shape = rows, -(-length // size), size
+    shape = rows, ceil_div(length, size), size
 
     def start(block: Expr) -> Expr:  # the last block overlaps its neighbour
         return tirx.min(block * size, length - size)

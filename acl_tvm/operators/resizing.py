@@ -83,11 +83,9 @@ def _picker(sources: Array) -> Callable[[Expr], Expr]:
 def _mixed(read: Callable[..., Expr], axis: int, taps: Array, weights: Array) -> Callable[..., Expr]:
     """Return a reader of weighted sums along an axis."""
     if len(taps) > WRITTEN_TAPS:
-        sources, factors, tap = (
-            constant(taps),
-            constant(weights.astype("float32")),
-            te.reduce_axis((0, len(taps)), "tap"),
-        )
+        sources = constant(taps)
+        factors = constant(weights.astype("float32"))
+        tap = te.reduce_axis((0, len(taps)), "tap")
         return lambda *at: te.sum(
             read(*at[:axis], sources(tap, at[axis]), *at[axis + 1 :]) * factors(tap, at[axis]), tap
         )

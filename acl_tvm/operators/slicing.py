@@ -18,6 +18,7 @@ from acl_tvm.operators.checks import whole
 from acl_tvm.operators.concatenation import concatenate
 from acl_tvm.operators.shaping import expand_dims, squeeze
 from acl_tvm.operators.windows import inside, per_axis
+from acl_tvm.spec import ceil_div
 
 
 def part(x: Tensor, ranges: Mapping[int, range]) -> Tensor:
@@ -127,7 +128,7 @@ def _fold(index: Expr, extent: int, reach: int, mode: str) -> Expr:
     if mode == "edge" or extent == 1:
         return tirx.min(tirx.max(index, 0), extent - 1)
     if mode == "wrap":
-        return (index + -(-reach // extent) * extent) % extent
+        return (index + ceil_div(reach, extent) * extent) % extent
     repeated = mode == "symmetric"
     period, mirrored = 2 * (extent - 1 + repeated), tirx.max(index, -index - int(repeated))
     mirrored = mirrored % period if reach >= extent else mirrored

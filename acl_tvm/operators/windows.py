@@ -8,7 +8,7 @@ from acl_tvm.graph.patterns import Sweep
 from acl_tvm.graph.tensor import Tensor, compute
 from acl_tvm.graph.tensor import inside as inside
 from acl_tvm.operators.checks import whole
-from acl_tvm.spec import Shape, Spec
+from acl_tvm.spec import Shape, Spec, ceil_div
 
 
 def per_axis(name: str, value: Any, rank: int, low: int = 1) -> tuple[int, ...]:
@@ -38,7 +38,7 @@ def sweeps(
     for extent, (cells, step, gap), side in zip(extents, windows, sides, strict=True):
         span = gap * (cells - 1) + 1
         if isinstance(padding, str) and padding == "same":
-            total = max((-(-extent // step) - 1) * step + span - extent, 0)
+            total = max((ceil_div(extent, step) - 1) * step + span - extent, 0)
             side = total // 2, total - total // 2
         before, after = per_axis("padding", side, 2, low=0)
         room = extent + before + after - span
@@ -46,7 +46,7 @@ def sweeps(
             raise Error(
                 f"a window of {span} cells does not fit {extent} cells of input and {before + after} of padding"
             )
-        outputs = (-(-room // step) if ceil_mode else room // step) + 1
+        outputs = (ceil_div(room, step) if ceil_mode else room // step) + 1
         outputs -= (
             ceil_mode and (outputs - 1) * step >= extent + before
         )  # a window must start before the padding
@@ -57,10 +57,8 @@ def sweeps(
 def permuted(x: Tensor, axes: Sequence[int]) -> Tensor:
     """np.transpose(x, axes). It costs nothing until it is read."""
     axes = list(axes)
-    shape, channel = (
-        tuple(x.shape[axis] for axis in axes),
-        None if x.spec.axis is None else axes.index(x.spec.axis),
-    )
+    shape = tuple(x.shape[axis] for axis in axes)
+    channel = None if x.spec.axis is None else axes.index(x.spec.axis)
     spec: Spec = x.spec.reshaped(shape, channel)
     return (
         x

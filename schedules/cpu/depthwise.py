@@ -132,11 +132,9 @@ class Kernel(Shape):
     def _constants(self) -> tuple[Tensor, Tensor | None]:
         """Return the weights as [group, phase, dy, block, (channel, cell)], and where the sums start."""
         pattern, across, depth = self.job.pattern, self.across, self.unit.depth
-        weights, channels, group = (
-            converted(pattern.weights, self.unit.rhs, centred=True),
-            self.job.anchor.shape[3],
-            self.vectors * self.unit.lanes,
-        )
+        weights = converted(pattern.weights, self.unit.rhs, centred=True)
+        channels = self.job.anchor.shape[3]
+        group = self.vectors * self.unit.lanes
 
         def weight(index: Expr, phase: Expr, dy: Expr, block: Expr, position: Expr) -> Expr:
             channel, cell = index * group + position // depth, block * depth + position % depth - phase

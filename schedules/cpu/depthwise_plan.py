@@ -85,10 +85,8 @@ class Shape:
         )
         for _, count, width in self.segments():
             taps = [tap for x in range(width) for tap in self.taps(x)]
-            cells, outputs = (
-                (width - 1) * self.across.stride + self.across.span,
-                self.rows * width * self.vectors,
-            )
+            cells = (width - 1) * self.across.stride + self.across.span
+            outputs = self.rows * width * self.vectors
             vector = self.rows * self.down.size * len(taps) * self.vectors + outputs * (
                 3 if unit.sums == "float32" else 6
             )

@@ -79,10 +79,8 @@ class Dot(Schedule):
 
     def patches(self, job: Job, knobs: Knobs, nest: CpuNest, threads: int) -> Iterator[Patch]:
         """The larger operand goes by once, and the smaller stays in cache."""
-        lhs, (multis, height, width) = (
-            converted(_along_k(job, self.source(job)), _unit(job).lhs),
-            job.anchor.shape,
-        )
+        lhs = converted(_along_k(job, self.source(job)), _unit(job).lhs)
+        multis, height, width = job.anchor.shape
         tall, axes = height >= width, [(height, knobs["rows"]), (width, knobs["columns"])]
         (outer, outer_size), inner_axis = axes if tall else axes[::-1]
         for task in nest.tasks(multis * ceil_div(outer, outer_size), threads):
@@ -211,10 +209,8 @@ def _finish(
     across, count = len(sums[0]) >= len(sums), lanes_of(sums[0][0])
     for line, vectors in enumerate(sums if across else zip(*sums, strict=True)):
         for first in range(0, len(vectors), count):
-            group, lanes = (
-                list(vectors[first : first + count]),
-                nest.lanes(min(count, len(vectors) - first), count),
-            )
+            group = list(vectors[first : first + count])
+            lanes = nest.lanes(min(count, len(vectors) - first), count)
             for _ in range(count.bit_length() - 1):  # NEON's pairwise add
                 pairs = [(group[at], group[min(at + 1, len(group) - 1)]) for at in range(0, len(group), 2)]
                 group = [

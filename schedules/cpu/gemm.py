@@ -17,6 +17,7 @@ from acl_tvm.schedules.cpu.plan import Plan, Problem
 from acl_tvm.schedules.cpu.units import Unit, units_for
 from acl_tvm.schedules.probe import stride
 from acl_tvm.schedules.registry import Declined, Job, Knobs, Schedule, matching, register
+from acl_tvm.spec import ceil_div
 
 BLOCKS = {  # 0 takes the whole axis. Each is evened out over its axis.
     "row_block": (0, 1, 2, 4, 8, 16, 32, 64),
@@ -98,10 +99,8 @@ class Gemm(Schedule):
                 if tile.get("lhs", form) == form
             )
             for arithmetic, number in ranked[:FINALISTS]:
-                plan, threads = (
-                    self.plan(job, tiles[number]),
-                    blocking.get("threads", threads_for(job, arithmetic)),
-                )
+                plan = self.plan(job, tiles[number])
+                threads = blocking.get("threads", threads_for(job, arithmetic))
                 extents = {
                     "row_block": plan.block_rows,
                     "column_block": plan.block_panels,
@@ -168,8 +167,8 @@ class Native(Gemm):
 
     def cost(self, job: Job, knobs: Knobs) -> float:
         gathers = stride(job, job.pattern.rhs, 2) != 1
-        return super().cost(job, knobs) + gathers * math.prod(job.pattern.rhs.shape) * -(
-            -job.pattern.lhs.shape[1] // knobs["rows"]
+        return super().cost(job, knobs) + gathers * math.prod(job.pattern.rhs.shape) * ceil_div(
+            job.pattern.lhs.shape[1], knobs["rows"]
         )
 
 

@@ -17,7 +17,7 @@ from acl_tvm.schedules.cpu.tables import look_up
 from acl_tvm.schedules.nest import Built, Nest, flat_buffer
 from acl_tvm.schedules.registry import Job
 from acl_tvm.schedules.statements import ATOMS, sequence, vector_type
-from acl_tvm.spec import Spec
+from acl_tvm.spec import Spec, ceil_div
 
 ORIGIN = tvm_ffi.Array([tirx.IntImm("int32", 0)])
 LINE_BYTES = 64
@@ -72,7 +72,7 @@ class CpuNest(Nest):
         tensor = Tensor(spec)
         self.private.add(tensor)
         self._scratch[tensor] = flat_buffer(tensor, f"s{len(self._scratch)}"), self._scratch_bytes
-        self._scratch_bytes += -(-spec.nbytes // LINE_BYTES) * LINE_BYTES
+        self._scratch_bytes += ceil_div(spec.nbytes, LINE_BYTES) * LINE_BYTES
         return tensor
 
     def buffer(self, tensor: Tensor) -> Any:

@@ -44,7 +44,7 @@ def panels(source: Tensor, width: int, depth: int, runs: int = 1) -> Tensor:
             tirx.all(n < columns, k < length), source(z, run * length + k, n), const(0, storage(source.dtype))
         )
 
-    shape = multis, -(-columns // width), runs, -(-length // depth), width * depth
+    shape = multis, ceil_div(columns, width), runs, ceil_div(length, depth), width * depth
     return compute(source.spec.unstored(shape), element, Panels(source, width, depth)).store()
 
 
@@ -70,7 +70,7 @@ def pack_along_k(
     """Pack `count` values from k on, of up to `span`, out of rows that each lie along k."""
     vectors = along_k(nest, elements, rows, k, count, span)
     vectors += [nest.fill(0, dtype_of(vectors[0]), span)] * (width - rows)
-    for step, pieces in enumerate(transposed(nest, vectors, depth)[: -(-count // depth)]):
+    for step, pieces in enumerate(transposed(nest, vectors, depth)[: ceil_div(count, depth)]):
         _put_all(nest, put, k // depth + step, 0, pieces, width * depth)
 
 
@@ -124,7 +124,7 @@ class Pack(Schedule):
         source, width, depth = job.pattern.source, job.pattern.width, job.pattern.depth
         (multis, _, runs, _, _), block = job.root.shape, knobs["block"]
         length, size = source.shape[1] // runs, np.dtype(source.dtype).itemsize
-        blocks, by_column = -(-length // block), stride(job, source, 2) == 1
+        blocks, by_column = ceil_div(length, block), stride(job, source, 2) == 1
         pack, span = (pack_along_p, nest.cpu.vector_bytes // size) if by_column else (pack_along_k, 16 // size)
         for task in nest.tasks(multis * runs * blocks, threads_for(job, self.cost(job, knobs))):
             z, run = nest.let(task // (runs * blocks)), nest.let(task // blocks % runs)

@@ -27,7 +27,7 @@ from acl_tvm.schedules.evaluation import UNROLLED_TERMS, Lanes
 from acl_tvm.schedules.nest import Nest
 from acl_tvm.schedules.registry import Declined, Job, Knobs, Schedule, register
 from acl_tvm.schedules.statements import as_index
-from acl_tvm.spec import Shape, Spec
+from acl_tvm.spec import Shape, Spec, ceil_div
 
 GROUP = 4  # terms that are merged with each other first, so that the total does not wait on each
 
@@ -216,13 +216,13 @@ class Columns(Schedule):
             for index, lanes in vectors(nest, (0, shape[-1]), width, (left, left + chunk)):
                 yield _fold(job, nest, [*at, index], lanes), index - left, lanes
 
-        for spans in pieces(job, nest, [*shape[:-1], -(-shape[-1] // chunk)], self.cost(job, knobs)):
+        for spans in pieces(job, nest, [*shape[:-1], ceil_div(shape[-1], chunk)], self.cost(job, knobs)):
             for *at, number in points(nest, spans):
                 left = number * chunk
                 for fold, slot, lanes in across(at, left):
                     put(part, slot, lanes, fold.identity())
                     put(total, slot, lanes, fold.identity())
-                for top in nest.loop(-(-count // block)):
+                for top in nest.loop(ceil_div(count, block)):
                     for first, terms in tiles(nest, (0, count), size, (top * block, top * block + block)):
                         for fold, slot, lanes in across(at, left):
                             group = fold.combine(*(fold.term([first + n]) for n in range(terms)))

@@ -19,7 +19,7 @@ from acl_tvm.schedules.evaluation import Lanes
 from acl_tvm.schedules.nest import Nest
 from acl_tvm.schedules.registry import Job, Knobs, Schedule, register
 from acl_tvm.schedules.statements import as_index
-from acl_tvm.spec import Shape, Spec
+from acl_tvm.spec import Shape, Spec, ceil_div
 
 KEPT_BYTES = 2**19  # of a row, beyond which what passes share is computed again
 BATCH_BYTES = 4096  # short rows go through each pass together, so that one's latency hides behind the others
@@ -138,7 +138,7 @@ class Rows(Schedule):
         batch, together = _Batch(job, nest, size), min(size, native_lanes(job, found))
         if count < threads_for(job, self.cost(job, knobs)):
             nest.notes.append("each row goes to one thread, and there are fewer rows than threads")
-        for [(start, stop)] in pieces(job, nest, [-(-count // size)], self.cost(job, knobs)):
+        for [(start, stop)] in pieces(job, nest, [ceil_div(count, size)], self.cost(job, knobs)):
             for number in nest.loop(stop, start):
                 span = number * size, nest.simplify(tirx.min(as_index(number * size + size), count))
 

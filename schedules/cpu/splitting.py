@@ -16,7 +16,7 @@ from acl_tvm.schedules.cpu.reduction import Along, Columns, Window, finish, surv
 from acl_tvm.schedules.cpu.walk import native_lanes, points, vectors
 from acl_tvm.schedules.registry import Declined, Job, Knobs, Schedule, best_knobs, register
 from acl_tvm.schedules.statements import as_index
-from acl_tvm.spec import Shape
+from acl_tvm.spec import Shape, ceil_div
 
 PARTS = 32  # whatever the threads, so that their number does not change how a sum rounds
 FEW = PARTS // 2
@@ -95,7 +95,7 @@ class Split(Schedule):
             return
         terms = found.parts[1]
         axis, extent = next(each for each in enumerate(terms) if each[1] >= PARTS)
-        count, left = divmod(extent, size := -(-extent // PARTS))
+        count, left = divmod(extent, size := ceil_div(extent, PARTS))
         parts = [_parts(stage, terms, axis, 0, count, size)]
         parts += [_parts(stage, terms, axis, extent - left, 1, left)] if left else []
         *outer, length = shape = found.parts[0]

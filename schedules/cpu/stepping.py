@@ -21,10 +21,8 @@ class StepProduct:
 
     def __init__(self, nest: CpuNest, product: Product) -> None:
         self.nest, self.unit = nest, _unit(nest, product)
-        self.lhs, rhs = (
-            converted(product.lhs, self.unit.lhs),
-            converted(product.rhs, self.unit.rhs, centred=True),
-        )
+        self.lhs = converted(product.lhs, self.unit.lhs)
+        rhs = converted(product.rhs, self.unit.rhs, centred=True)
         self.bias, _ = offsets(product, self.lhs.spec.zero_point, 0)
         self.length, rows = rhs.shape[2], self.lhs.shape[1]
         self.columns = self.unit.lanes * min(nest.cpu.registers * 3 // 4 // rows, 8 if rows < 3 else 4)

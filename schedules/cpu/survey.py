@@ -17,7 +17,7 @@ from acl_tvm.graph.tensor import Tensor
 from acl_tvm.schedules.evaluation import SHORT_STRIDE
 from acl_tvm.schedules.probe import Probe
 from acl_tvm.schedules.registry import Job
-from acl_tvm.spec import Shape
+from acl_tvm.spec import Shape, ceil_div
 
 Cuts: TypeAlias = tuple[
     int, ...
@@ -165,7 +165,7 @@ class _Trace(Probe):
                     (0, 1) if isinstance(node, tirx.EQ | tirx.NE) else (isinstance(node, tirx.LE | tirx.GT),)
                 )
                 for gap in (level - bound for level in levels for bound in (rest.min_value, rest.max_value)):
-                    found.add(-(-gap // step) if step > 0 else gap // step + 1)
+                    found.add(ceil_div(gap, step) if step > 0 else gap // step + 1)
         return 0, *sorted(cut for cut in found if 0 < cut < extent), extent
 
 

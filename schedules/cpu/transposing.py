@@ -15,7 +15,7 @@ from acl_tvm.schedules.cpu.walk import Span, element_cycles, pieces, points, reg
 from acl_tvm.schedules.evaluation import Evaluation, Lanes
 from acl_tvm.schedules.probe import Probe
 from acl_tvm.schedules.registry import Declined, Job, Knobs, Schedule, register
-from acl_tvm.spec import Shape, Spec
+from acl_tvm.spec import Shape, Spec, ceil_div
 
 SQUARE_BYTES = 16  # of a row of a tile
 AHEAD = 8  # rows between a prefetch and the use of its line
@@ -153,7 +153,7 @@ class Transposing(Schedule):
     def cost(self, job: Job, knobs: Knobs) -> float:
         (stage, axis), found, cpu = _subject(job), survey_map(job), job.target.cpu
         side, shape = _side(stage), found.parts[0]
-        filled = math.prod(-(-extent // side) * side / extent for extent in (shape[axis], shape[-1]))
+        filled = math.prod(ceil_div(extent, side) * side / extent for extent in (shape[axis], shape[-1]))
         work = (found.work / cpu.vector_bytes + side.bit_length() / side) / cpu.vector_pipes
         # Prefetching pays beyond the last cache, which is far larger on x86 than on a board.
         caches = job.root.spec.nbytes / cpu.l2_bytes / (32 if cpu.arch == "x86_64" else 2)
@@ -169,7 +169,7 @@ class Transposing(Schedule):
     def emit(self, job: Job, knobs: Knobs, nest: CpuNest) -> None:
         (stage, axis), shape, size = _subject(job), survey_map(job).parts[0], knobs["block"]
         length = max(size, 128) if knobs["staged"] else DIRECT_LENGTH
-        counts = -(-shape[axis] // size), -(-shape[-1] // length)
+        counts = ceil_div(shape[axis], size), ceil_div(shape[-1], length)
         # Left to the hardware's prefetcher, staged blocks do better in the order of the source.
         order = -1 if knobs["staged"] and not knobs["prefetch"] else 1
         # A line of padding spreads the rows of a block over the sets of the cache.

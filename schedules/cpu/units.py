@@ -57,10 +57,8 @@ def converted(tensor: Tensor, dtype: str, centred: bool = False) -> Tensor:
         return tensor
     if dtype in FLOATS:
         return compute_real(Spec((), dtype).unstored(tensor.shape), tensor.real)
-    zero, shift = (
-        tensor.spec.zero_point,
-        {"int8": -128, "uint8": 128}.get(dtype, -tensor.spec.zero_point * centred),
-    )
+    zero = tensor.spec.zero_point
+    shift = {"int8": -128, "uint8": 128}.get(dtype, -tensor.spec.zero_point * centred)
     spec = Spec((), dtype, 1.0, zero + shift).unstored(tensor.shape)
     if dtype in BYTES:
         return compute(spec, lambda *at: (tensor(*at).astype("uint8") ^ tirx.const(128, "uint8")).astype(dtype))

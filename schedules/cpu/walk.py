@@ -14,6 +14,7 @@ from acl_tvm.schedules.cpu.survey import Cuts, Survey, longest
 from acl_tvm.schedules.evaluation import Lanes
 from acl_tvm.schedules.registry import Job
 from acl_tvm.schedules.statements import as_index
+from acl_tvm.spec import ceil_div
 
 Span: TypeAlias = tuple[Expr, Expr]  # from an index up to another
 TASK_CYCLES = 4000
@@ -46,7 +47,7 @@ def element_cycles(
     pieces = (
         [run] if run != found.cuts[axis][-1] else [stop - start for start, stop in pairwise(found.cuts[axis])]
     )
-    filled = sum(-(-piece // native) * native + 2 * (piece % native).bit_count() for piece in pieces) / run
+    filled = sum(ceil_div(piece, native) * native + 2 * (piece % native).bit_count() for piece in pieces) / run
     arithmetic = found.work / cpu.vector_bytes / cpu.vector_pipes * filled
     # Loads lane by lane gain nothing from a wider vector, and many live registers spill.
     lanes, registers = min(width, run), width // native
@@ -80,7 +81,7 @@ def pieces(
     units = units or [1] * len(shape)
     size = math.ceil(math.prod(shape[: axis + 1]) / tasks / units[axis]) * units[axis]
     sizes = [*units[:axis], min(size, shape[axis])]
-    counts = [-(-extent // size) for extent, size in zip(shape, sizes, strict=False)]
+    counts = [ceil_div(extent, size) for extent, size in zip(shape, sizes, strict=False)]
     for task in nest.tasks(math.prod(counts), threads):
         starts = [nest.let(index) * size for index, size in zip(unravel(task, counts), sizes, strict=True)]
         spans = [

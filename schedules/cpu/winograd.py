@@ -65,10 +65,8 @@ class Layout:
             * tiles
             * self.groups
         )
-        inputs, outputs = (
-            ceil_div(self.channels, plan.unit.lanes) * plan.column_blocks,
-            ceil_div(self.outputs, plan.unit.lanes),
-        )
+        inputs = ceil_div(self.channels, plan.unit.lanes) * plan.column_blocks
+        outputs = ceil_div(self.outputs, plan.unit.lanes)
         loops = 40 * (self.down.cells + self.across.cells) * tiles * self.groups * plan.column_blocks
         work = self.cells * plan.arithmetic() + each * (inputs + outputs) + loops
         weights = self.cells * self.channels * self.outputs * 4
@@ -151,7 +149,7 @@ class Kernel(Layout):
         nest, plan = self.nest, self.plan
         self.weights = panels(winograd.filters(self.job.pattern, self.down, self.across), plan.columns, 1)
         self.rows, self.width = plan.block_rows * plan.rows, plan.block_panels * plan.columns
-        # Cell i's inputs are in row i + 1. Its products replace the inputs before, which are still in the cache.
+        # Cell i's inputs are in row i + 1. Its products replace the row before, which is still in the cache.
         self.work = nest.scratch(Spec((self.cells + 1, self.rows * max(self.channels, self.width) + SPACER)))
         self.halfway = nest.scratch(Spec((self.down.cells, self.across.cells, CHUNK * plan.unit.lanes)))
         for task in nest.tasks(plan.tasks, plan.threads):

@@ -49,10 +49,8 @@ class WovenCore(DirectCore):
                 )
 
     def elements(self, block: Block, rows: Rows, run: Expr) -> operands.Elements:
-        line, step = (
-            rows.line - self.band.first_line,
-            self.band.across.stride * self.band.channels * self.band.down.size,
-        )
+        line = rows.line - self.band.first_line
+        step = self.band.across.stride * self.band.channels * self.band.down.size
         return lambda row, k, lanes: self.nest.read(self.woven, (line, (rows.first + row) * step + k), lanes)
 
 

@@ -15,6 +15,7 @@ from acl_tvm.schedules.opencl import helpers
 from acl_tvm.schedules.opencl.language import WIDTHS, c_type, snippet, suffix
 from acl_tvm.schedules.registry import Job
 from acl_tvm.schedules.statements import as_index, vector_type
+from acl_tvm.spec import ceil_div
 
 BUILT_IN = {name: name for name in ("fabs", "sqrt", "floor", "ceil", "trunc", "clz", "fma")} | {
     "nearbyint": "rint",
@@ -29,7 +30,7 @@ WITHOUT_FMA = ("midgard", "adreno")  # their fma is a slow library routine, and 
 def reciprocal(divisor: int, largest: int) -> tuple[int, int] | None:
     """Return (factor, shift) such that n * factor >> shift is n // divisor up to `largest`, within int32."""
     for shift in range(31) if divisor > 0 else ():
-        factor = -(-(1 << shift) // divisor)
+        factor = ceil_div(1 << shift, divisor)
         if largest * (factor * divisor - (1 << shift)) < 1 << shift:
             return (factor, shift) if largest * factor < 2**31 else None
     return None

@@ -17,7 +17,7 @@ from acl_tvm.schedules.opencl.reduction import Team
 from acl_tvm.schedules.opencl.units import unit_for
 from acl_tvm.schedules.probe import stride
 from acl_tvm.schedules.registry import Job
-from acl_tvm.spec import Spec
+from acl_tvm.spec import Spec, ceil_div
 
 
 class Seat(NamedTuple):
@@ -44,7 +44,7 @@ class Core:
     def emit(self) -> None:
         nest, plan, sizes = self.nest, self.plan, self.sizes
         for seat in self._seats():
-            each = -(-sizes.line // plan.m0)
+            each = ceil_div(sizes.line, plan.m0)
             line, left = nest.let(seat.y // each), nest.let(tile_start(seat.y % each, plan.m0, sizes.line))
             m, n = line * sizes.line + left, nest.let(tile_start(seat.x, plan.n0, sizes.n))
             self.sums = [nest.register(nest.fill(0, self.unit.dtype, self.lanes.count)) for _ in range(plan.m0)]
@@ -60,7 +60,7 @@ class Core:
             for x, y, z in nest.items([across, down, multis], [plan.gx, plan.gy, 1]):
                 yield Seat(z, x, y, True, Team.alone())
             return
-        counts, team, parts = [-(-across // plan.gx), multis, -(-down // plan.gy)], Team.alone(), (0, 0)
+        counts, team, parts = [ceil_div(across, plan.gx), multis, ceil_div(down, plan.gy)], Team.alone(), (0, 0)
         if plan.mmul:
             (x, z, y), (lane, _, band) = nest.groups(counts, [TEAM * plan.gx, 1, plan.gy // TEAM])
             square, row, column = map(nest.let, unravel(lane, (plan.gx // TEAM, TEAM, TEAM)))

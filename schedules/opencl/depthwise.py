@@ -15,6 +15,7 @@ from acl_tvm.schedules.opencl.nest import OpenClNest
 from acl_tvm.schedules.opencl.operands import tile_start
 from acl_tvm.schedules.opencl.units import multiply_add
 from acl_tvm.schedules.registry import Declined, Job, Knobs, Schedule, register
+from acl_tvm.spec import ceil_div
 
 WIDEST_WINDOW = 16  # a row of the window is unrolled
 MOST_SUMS = 16  # with a row of weights, they fit the 32 registers that keep a Mali's threads all in flight
@@ -32,11 +33,9 @@ class Depthwise(Schedule):
                 yield {"pixels": pixels, "lanes": lanes}
 
     def cost(self, job: Job, knobs: Knobs) -> float:
-        (batch, height, width, channels), across, rows = (
-            job.anchor.shape,
-            job.pattern.across,
-            job.pattern.down.size,
-        )
+        batch, height, width, channels = job.anchor.shape
+        across = job.pattern.across
+        rows = job.pattern.down.size
         pixels, lanes = min(knobs["pixels"], width), min(knobs["lanes"], channels)
         load = machine.LOAD * math.ceil(
             lanes * job.pattern.image.spec.nbytes / max(job.pattern.image.size, 1) / 16
@@ -65,7 +64,7 @@ class Depthwise(Schedule):
             )
 
         padded = compute(image.spec.unstored((*image.shape[:2], across.reach, channels)), cell)
-        counts = batch, height, -(-width // pixels), -(-channels // lanes.valid)
+        counts = batch, height, ceil_div(width, pixels), ceil_div(channels, lanes.valid)
         for task in nest.tasks(math.prod(counts)):
             b, y, tile, vector = map(nest.let, unravel(task, counts))
             x = nest.let(tile_start(tile, pixels, width))

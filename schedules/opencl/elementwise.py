@@ -10,6 +10,7 @@ from acl_tvm.schedules.opencl import machine
 from acl_tvm.schedules.opencl.nest import OpenClNest
 from acl_tvm.schedules.probe import Probe, run_length
 from acl_tvm.schedules.registry import Declined, Job, Knobs, Schedule, register
+from acl_tvm.spec import ceil_div
 
 SQUARE = 4
 LONGEST_RUN = 512
@@ -59,7 +60,7 @@ class Elementwise(Schedule):
     def emit(self, job: Job, knobs: Knobs, nest: OpenClNest) -> None:
         shape, width = job.root.shape, knobs["lanes"]
         split, rows, length = spread_outputs(job, width)
-        vectors = -(-length // width)
+        vectors = ceil_div(length, width)
         for task in nest.tasks(rows * vectors):
             outer = [nest.let(index) for index in unravel(task // vectors, shape[:split])]
             for start, valid in nest.tile(nest.let(task % vectors), length, width):
@@ -103,7 +104,7 @@ class Transposing(Schedule):
         root, axis = job.root, knobs["axis"]
         height, width = root.shape[axis], root.shape[-1]
         others = [*root.shape[:axis], *root.shape[axis + 1 : -1]]
-        counts = [-(-width // SQUARE), -(-height // SQUARE), math.prod(others)]
+        counts = [ceil_div(width, SQUARE), ceil_div(height, SQUARE), math.prod(others)]
         for x, y, z in nest.items(
             counts, [*machine.work_group(counts[:2], (8, 8), machine.largest_group(nest.gpu)), 1]
         ):

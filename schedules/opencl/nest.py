@@ -17,7 +17,7 @@ from acl_tvm.schedules.opencl.language import WIDTHS, body_text, c_type, kernel_
 from acl_tvm.schedules.opencl.machine import largest_group
 from acl_tvm.schedules.registry import Job
 from acl_tvm.schedules.statements import as_index
-from acl_tvm.spec import Spec
+from acl_tvm.spec import Spec, ceil_div
 
 PIXEL = 4
 TASK_GROUP = 128
@@ -40,7 +40,7 @@ class OpenClNest(Arithmetic):
 
     def items(self, counts: Sequence[int], group: Sequence[int]) -> Iterator[list[Expr]]:
         """Yield the position of a work-item that needs no other, in up to three dimensions."""
-        self._launch([-(-count // size) for count, size in zip(counts, group, strict=True)], group)
+        self._launch([ceil_div(count, size) for count, size in zip(counts, group, strict=True)], group)
         ragged = [axis for axis, count in enumerate(counts) if count % group[axis]]
         if ragged:
             test = " || ".join(f"get_global_id({axis}) >= {counts[axis]}" for axis in ragged)

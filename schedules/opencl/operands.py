@@ -17,6 +17,7 @@ from acl_tvm.lowered import Image
 from acl_tvm.schedules.evaluation import Lanes
 from acl_tvm.schedules.opencl.nest import PIXEL, OpenClNest
 from acl_tvm.schedules.statements import as_index
+from acl_tvm.spec import ceil_div
 
 
 @dataclass(frozen=True)
@@ -99,8 +100,8 @@ class Packed:
         """`source` is (z, m, k) with p along axis 1, or (z, k, n) with p along axis 2."""
         self.nest, (self.size, self.depth) = nest, block
         extent, length = source.shape[axis], source.shape[3 - axis] // runs
-        tiles = -(-extent // self.size)
-        rows = -(-tiles // (layout.group or tiles))
+        tiles = ceil_div(extent, self.size)
+        rows = ceil_div(tiles, layout.group or tiles)
         self.layout = layout = layout._replace(
             group=min(layout.group or tiles, tiles),
             k_fastest=layout.k_fastest or self.size == 1,  # or it would be read an element at a time
@@ -113,7 +114,7 @@ class Packed:
             value = source(z, *(p, run * length + k)[:: 1 if axis == 1 else -1])
             return tirx.if_then_else(k < length, value, const(0, storage(source.dtype)))
 
-        shape = source.shape[0], rows, runs, -(-length // self.depth), *layout.arrange(layout.group, *block)
+        shape = source.shape[0], rows, runs, ceil_div(length, self.depth), *layout.arrange(layout.group, *block)
         self.tensor = compute(source.spec.unstored(shape), element)
         self.tensor.store(image_for(nest, self.tensor, 2) if layout.image else None)
 
@@ -153,6 +154,6 @@ def texture_of(nest: OpenClNest, source: Tensor) -> dict[Tensor, Tensor]:
     def element(*at: Expr) -> Expr:
         return tirx.if_then_else(at[-1] < length, source(*at), const(0, storage(source.dtype)))
 
-    copy = compute(source.spec.unstored((*outer, -(-length // PIXEL) * PIXEL)), element)
+    copy = compute(source.spec.unstored((*outer, ceil_div(length, PIXEL) * PIXEL)), element)
     image = image_for(nest, copy, 2)
     return {source: copy.store(image)} if image else {}

@@ -11,6 +11,7 @@ from acl_tvm.schedules.opencl import machine
 from acl_tvm.schedules.opencl.operands import Layout
 from acl_tvm.schedules.opencl.units import dot_extension
 from acl_tvm.schedules.registry import Job
+from acl_tvm.spec import ceil_div
 
 TEAM = 4  # arm_matrix_multiply works on 4x4 work-items
 WARP, LINE_BYTES, UNIT_ITEMS, UNIT_REGISTERS = 32, 128, 2048, 65536  # of a desktop GPU
@@ -61,20 +62,20 @@ class Plan:
         k0 = (
             max(self.k0, 4) if self.mmul and job.anchor.dtype == "int32" else self.k0
         )  # it takes bytes in fours
-        k0 = min(k0, _power_of_two(-(-sizes.length // members)))
+        k0 = min(k0, _power_of_two(ceil_div(sizes.length, members)))
         plan = replace(self, m0=min(self.m0, sizes.line), n0=min(self.n0, sizes.n), k0=k0)
         room = machine.largest_group(machine.gpu_of(job))
         if self.split > 1:
             room = min(room, LOCAL_BYTES // (4 * _power_of_two(plan.m0) * _power_of_two(plan.n0)))
-        split = min(self.split, room, _power_of_two(-(-sizes.length // k0)))
-        counts = [-(-count // members) for count in plan.tiles(sizes)]
-        wanted = -(-self.gx // members), -(-self.gy // members)
+        split = min(self.split, room, _power_of_two(ceil_div(sizes.length, k0)))
+        counts = [ceil_div(count, members) for count in plan.tiles(sizes)]
+        wanted = ceil_div(self.gx, members), ceil_div(self.gy, members)
         gx, gy = machine.work_group(counts, wanted, max(room // (split * members**2), 1))
         return replace(plan, gx=gx * members, gy=min(gy, machine.DEEPEST) * members, split=split)
 
     def tiles(self, sizes: Sizes) -> tuple[int, int]:
         """Return how many tiles there are across and down one product."""
-        return -(-sizes.n // self.n0), sizes.m // sizes.line * -(-sizes.line // self.m0)
+        return ceil_div(sizes.n, self.n0), sizes.m // sizes.line * ceil_div(sizes.line, self.m0)
 
 
 def estimate(job: Job, plan: Plan) -> float:
@@ -85,7 +86,7 @@ def estimate(job: Job, plan: Plan) -> float:
     vectors, lanes = (n0, k0) if plan.rhs and plan.rhs.k_fastest else (k0, n0)
     step = Step(
         repeats=sizes.runs * math.ceil(sizes.length / (k0 * plan.split * (TEAM if plan.mmul else 1))),
-        products=m0 * n0 * (-(-k0 // 4) if dot_extension(job) else k0),
+        products=m0 * n0 * (ceil_div(k0, 4) if dot_extension(job) else k0),
         lhs_loads=rows * math.ceil(k0 * size / 16),
         rhs_loads=vectors * math.ceil(lanes * size / 16),
     )
@@ -114,13 +115,13 @@ def _on_mobile(job: Job, plan: Plan, sizes: Sizes, step: Step) -> float:
 def _on_desktop(job: Job, plan: Plan, sizes: Sizes, step: Step) -> float:
     """Warps share cache lines, and a unit takes whole work-groups. The weights are fitted to an NVIDIA H200."""
     (across, down), size = plan.tiles(sizes), np.dtype(job.pattern.rhs.dtype).itemsize
-    launched = sizes.multis * -(-across // plan.gx) * -(-down // plan.gy)
-    groups = -(-launched // machine.gpu_of(job).compute_units)
+    launched = sizes.multis * ceil_div(across, plan.gx) * ceil_div(down, plan.gy)
+    groups = ceil_div(launched, machine.gpu_of(job).compute_units)
     items, wide = plan.gx * plan.gy * plan.split, min(plan.gx, WARP)
     deep = min(plan.split, WARP // wide)
     lines = 0.9 * step.lhs_loads * (WARP // (wide * deep)) * math.ceil(deep * plan.k0 * size / LINE_BYTES)
     lines += 0.6 * step.rhs_loads * deep * math.ceil(wide * plan.n0 * size / LINE_BYTES)
-    working = groups * -(-items // WARP) * step.repeats * (0.1 * step.products + lines)
+    working = groups * ceil_div(items, WARP) * step.repeats * (0.1 * step.products + lines)
     # The groups that fit a unit's registers together wait for their loads together.
     registers = 24 + plan.m0 * plan.n0 + 0.7 * (plan.m0 + plan.n0) * plan.k0
     waves = math.ceil(groups / max(min(UNIT_ITEMS, UNIT_REGISTERS / registers) // items, 1))

@@ -14,7 +14,7 @@ from acl_tvm.schedules.opencl.nest import OpenClNest
 from acl_tvm.schedules.probe import Probe
 from acl_tvm.schedules.registry import Declined, Job, Knobs, Schedule, register
 from acl_tvm.schedules.statements import Register
-from acl_tvm.spec import Spec
+from acl_tvm.spec import Spec, ceil_div
 
 LANES = 4
 RUN = 128  # terms that are summed apart before they join the total, which keeps a long sum's error small
@@ -46,7 +46,7 @@ def form_teams(job: Job, nest: OpenClNest, count: int, size: int, adjacent: bool
     """
     teams = min(max(machine.largest_group(nest.gpu) // size, 1), 1 << (count - 1).bit_length())
     order = 1 if adjacent else -1
-    (group, _), local = nest.groups([-(-count // teams), 1], [size, teams][::order])
+    (group, _), local = nest.groups([ceil_div(count, teams), 1], [size, teams][::order])
     member, number = local[::order]
     return Team(size, member, teams, number), group * teams + number
 
@@ -233,6 +233,6 @@ class TeamRows(Schedule):
                     values[stage] = reduce_together(nest, team, stage, [*at, 0], nest.scalar, width)
         with nest.providing(values):
             for _ in nest.when(row < count):
-                for vector in team.share(nest, -(-length // width)):
+                for vector in team.share(nest, ceil_div(length, width)):
                     for start, valid in nest.tile(nest.let(vector), length, width):
                         nest.produce([*at, start + nest.lanes(valid).index], nest.lanes(valid))

@@ -37,10 +37,8 @@ def _answers(job: Job, table: str) -> list[str]:
 
 def schedule(job: Job) -> str | None:
     """Return the first of the target's choices of schedule that its device can run."""
-    gpu, names = (
-        gpu_of(job),
-        [each.name for each in SCHEDULES if (each.backend, each.family) == ("opencl", "product")],
-    )
+    gpu = gpu_of(job)
+    names = [each.name for each in SCHEDULES if (each.backend, each.family) == ("opencl", "product")]
     for name in _answers(job, "schedule"):
         one_of(f"target {job.target.name}: a choice in gpu.tables.schedule", name, names)
         if not ("mmul" in name and MATRIX_MULTIPLY not in gpu.extensions) and (

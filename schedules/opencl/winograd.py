@@ -16,7 +16,7 @@ from acl_tvm.schedules.evaluation import Evaluation
 from acl_tvm.schedules.opencl import machine
 from acl_tvm.schedules.opencl.nest import OpenClNest
 from acl_tvm.schedules.registry import Job, Knobs, Schedule, choose, register
-from acl_tvm.spec import Spec
+from acl_tvm.spec import Spec, ceil_div
 
 
 @dataclass(frozen=True, eq=False)
@@ -36,8 +36,8 @@ class Stages:
         self.down, self.across = transforms
         self.grid = (
             convolution.image.shape[0],
-            -(-convolution.down.outputs // self.down.outputs),
-            -(-convolution.across.outputs // self.across.outputs),
+            ceil_div(convolution.down.outputs, self.down.outputs),
+            ceil_div(convolution.across.outputs, self.across.outputs),
         )
         self.weights = weights = winograd.filters(convolution, self.down, self.across)
         (multis, channels, columns), tiles = weights.shape, math.prod(self.grid)

@@ -17,6 +17,7 @@ from acl_tvm.schedules.opencl.machine import largest_group
 from acl_tvm.schedules.portable.base import Portable, register_everywhere, variable, vectors
 from acl_tvm.schedules.registry import Job, Knobs
 from acl_tvm.schedules.statements import as_index
+from acl_tvm.spec import ceil_div
 
 
 @register_everywhere
@@ -35,7 +36,7 @@ class Persistent(Portable):
         )
         if job.target.gpu:
             widest = max(stage.shape[-1] for stage in job.pattern.stages if stage.ndim)
-            size = min(largest_group(job.target.gpu), -(-widest // knobs["lanes"]))
+            size = min(largest_group(job.target.gpu), ceil_div(widest, knobs["lanes"]))
             (group,), (member,) = nest.groups([groups], [size])
             _Team(job, nest, knobs["lanes"], group, member, size).run()
         else:
@@ -83,11 +84,11 @@ class _Team:
             self._record(state, pattern.times + number)
 
     def _pieces(self, length: int, size: int) -> Iterator[tuple[Expr, int]]:
-        count = -(-length // size)
+        count = ceil_div(length, size)
         if self.size == 1:
             yield from self.nest.tiles(length, size)
             return
-        for turn in self.nest.loop(-(-count // self.size)):
+        for turn in self.nest.loop(ceil_div(count, self.size)):
             piece = self.nest.let(turn * self.size + self.member)
             for _ in self.nest.when(as_index(piece) < count):
                 yield from self.nest.tile(piece, length, size)
@@ -146,6 +147,6 @@ def _values(nest: Any, stage: Tensor, points: Sequence[Sequence[Expr]], lanes: L
 def _in_panels(rhs: Tensor, panel: int) -> Tensor:
     """See weights through a copy in which each panel of columns is one run of memory."""
     multis, depth, columns = rhs.shape
-    spec = rhs.spec.reshaped((multis, -(-columns // panel), depth, panel))
+    spec = rhs.spec.reshaped((multis, ceil_div(columns, panel), depth, panel))
     packed = compute(spec, lambda z, p, k, n: rhs(z, k, tirx.min(p * panel + n, columns - 1))).store()
     return compute(rhs.spec, lambda z, k, n: packed(z, n // panel, k, n % panel))

@@ -10,6 +10,7 @@ from acl_tvm.graph.tensor import unravel
 from acl_tvm.schedules.nest import Nest
 from acl_tvm.schedules.portable.base import Portable, register_everywhere
 from acl_tvm.schedules.registry import Job, Knobs
+from acl_tvm.spec import ceil_div
 
 GPU_ITEMS = 4096
 GPU_BANDS = 128  # each band reads every target
@@ -28,12 +29,12 @@ class Banded(Portable):
         (batches, rows, columns), updates = scatter.base.shape, scatter.targets.shape[1]
         if job.target.gpu:
             width = strip = knobs["lanes"]
-            bands = min(GPU_ITEMS // (batches * -(-columns // strip)) + 1, GPU_BANDS)
+            bands = min(GPU_ITEMS // (batches * ceil_div(columns, strip)) + 1, GPU_BANDS)
         else:  # whether a lone element is in a band is a branch that costs more than its update
             width, strip = RUN * knobs["lanes"], columns
-            bands = -(-self.threads(job, knobs) // batches) if columns > 1 or rows > 32 * updates else 1
-        height = -(-rows // bands)
-        counts = batches, -(-rows // height), -(-columns // strip)
+            bands = ceil_div(self.threads(job, knobs), batches) if columns > 1 or rows > 32 * updates else 1
+        height = ceil_div(rows, bands)
+        counts = batches, ceil_div(rows, height), ceil_div(columns, strip)
         nest.notes.append("the updates to a band of rows are applied one after another, in their given order")
         nest.private.add(job.root)
         for task in self.tasks(job, knobs, nest, math.prod(counts)):

@@ -13,7 +13,7 @@ from acl_tvm.schedules.nest import Nest
 from acl_tvm.schedules.portable.base import Portable, greatest, register_everywhere, repeat, variable
 from acl_tvm.schedules.registry import Job, Knobs
 from acl_tvm.schedules.statements import Register, as_index
-from acl_tvm.spec import Spec
+from acl_tvm.spec import Spec, ceil_div
 
 GLANCE = 16  # keys that are passed over at once, if none of them is wanted
 
@@ -91,7 +91,7 @@ class WideHeap(Heap):
 def _above(nest: Nest, keys: Tensor, row: Expr, first: int, floor: Register) -> Iterator[tuple[Expr, Expr]]:
     """Loop over a row's keys from `first` on that exceed a floor, which may rise. Yields (index, key)."""
     length, lanes = keys.shape[1], nest.lanes(GLANCE)
-    for block in nest.loop(-(-(length - first) // GLANCE)):
+    for block in nest.loop(ceil_div(length - first, GLANCE)):
         start = nest.let(first + block * GLANCE)
         peak = const(np.iinfo(keys.dtype).max, keys.dtype)
         if length >= GLANCE:  # the last block looks back, to stay whole

@@ -10,6 +10,7 @@ from acl_tvm.schedules.evaluation import Evaluation, Lanes, scope_of
 from acl_tvm.schedules.nest import Nest
 from acl_tvm.schedules.portable.base import Portable, register_everywhere, vectors
 from acl_tvm.schedules.registry import Job, Knobs
+from acl_tvm.spec import ceil_div
 
 TASK_VECTORS = 32  # on a CPU
 SHARING = 8  # vectors of channels that share the arithmetic of one sample, on a CPU
@@ -27,7 +28,7 @@ class Butterfly(Portable):
         shape, width = job.anchor.shape, knobs["lanes"]
         piece = width * (1 if job.target.gpu else TASK_VECTORS)
         counts = [1 if axis in pattern.axes else extent for axis, extent in enumerate(shape)]
-        counts[pattern.along] = -(-shape[pattern.along] // piece)
+        counts[pattern.along] = ceil_div(shape[pattern.along], piece)
         for task in self.tasks(job, knobs, nest, math.prod(counts)):
             at = list(map(nest.let, unravel(task, counts)))
             for first, size in nest.tile(at[pattern.along], shape[pattern.along], piece):
@@ -75,7 +76,7 @@ class Ragged(Portable):
         region: Region = job.pattern
         (*cells, channels), width = job.anchor.shape, knobs["lanes"]
         piece = width * (1 if job.target.gpu else SHARING)
-        counts = [*cells, -(-channels // piece)]
+        counts = [*cells, ceil_div(channels, piece)]
         for task in self.tasks(job, knobs, nest, math.prod(counts)):
             *at, part = map(nest.let, unravel(task, counts))
             rows, columns = (nest.bind(nest.read(region.counts, (*at, axis))) for axis in range(2))

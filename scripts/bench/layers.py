@@ -79,10 +79,8 @@ def _layer(node: Node, operands: list[Any], result: Spec) -> Case:
     elif node.kind == "MEAN":
         op, rest = "pool2d", ["avg", x.shape[1:3]]
     elif "POOL" in node.kind:
-        op, rest = (
-            "pool2d",
-            ["max" if "MAX" in node.kind else "avg", (given["filter_height"], given["filter_width"])],
-        )
+        op = "pool2d"
+        rest = ["max" if "MAX" in node.kind else "avg", (given["filter_height"], given["filter_width"])]
         options["exclude_padding"] = True
     else:
         op = node.kind.lower().replace("_2d", "2d")

@@ -43,11 +43,9 @@ def transposed(x, axes):
     ),
 )
 def test_any_convolution(extents, channels, window, dtype, how):
-    (inputs, outputs, groups), (size, stride, padding, dilation), (target, schedule, layout) = (
-        channels,
-        window,
-        how,
-    )
+    inputs, outputs, groups = channels
+    size, stride, padding, dilation = window
+    target, schedule, layout = how
     x, w, bias = operands(dtype, (*extents, inputs * groups), (outputs * groups, *size, inputs))
     options = {"stride": stride, "padding": padding, "dilation": dilation, "groups": groups}
     axes = (0, 1, 2, 3) if layout == "NHWC" else (0, 3, 1, 2)
@@ -87,11 +85,9 @@ def test_a_depthwise_window_too_large_to_unroll():
 
 @pytest.mark.parametrize("target", TARGETS)
 def test_per_channel_int8_layers(target):
-    x, bias, scales = (
-        Quantized(draw((1, 6, 6, 16), "int8"), 0.02, -128),
-        draw((16,), "int16").astype("int32"),
-        np.linspace(0.001, 0.004, 16, dtype="float32"),
-    )
+    x = Quantized(draw((1, 6, 6, 16), "int8"), 0.02, -128)
+    bias = draw((16,), "int16").astype("int32")
+    scales = np.linspace(0.001, 0.004, 16, dtype="float32")
     dense, each = draw((16, 3, 3, 16), "int8"), draw((16, 3, 3, 1), "int8")
     options = {"padding": "same", "stride": 2, "activation": "relu", "out_scale": 0.05, "out_zero_point": -128}
 

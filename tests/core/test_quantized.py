@@ -38,10 +38,8 @@ def test_known_faults_of_other_libraries(target):
 )
 def test_any_requantized_layer(sizes, types, zeros, activation, target):
     (m, n, k), scales = sizes, np.geomspace(0.001, 0.02, sizes[1]).astype("float32")
-    a, b = (
-        Quantized(draw((m, k), types[0]), 0.03, zeros[0]),
-        Quantized(draw((k, n), types[1]), scales, zeros[1], axis=1),
-    )
+    a = Quantized(draw((m, k), types[0]), 0.03, zeros[0])
+    b = Quantized(draw((k, n), types[1]), scales, zeros[1], axis=1)
     bias = draw((n,), "int16").astype("int32")
     result = run(
         lambda a: acl.gemm(a, b, bias, activation=activation, out_scale=0.1, out_zero_point=zeros[2]),
@@ -59,10 +57,8 @@ def test_any_requantized_layer(sizes, types, zeros, activation, target):
 
 @pytest.mark.parametrize("target", TARGETS)
 def test_the_three_output_stages(target):
-    x, bias = (
-        (draw((40, 19), "int32") >> np.arange(40)[:, None] % 28 + 2).astype("int32"),
-        draw((19,), "int8").astype("int32"),
-    )
+    x = (draw((40, 19), "int32") >> np.arange(40)[:, None] % 28 + 2).astype("int32")
+    bias = draw((19,), "int8").astype("int32")
     x[-1] = np.arange(-9, 10) * 256 + 128 - bias  # halves
     q, wide, near = np.linspace(2**30, 2**31 - 1, 19).astype("int32"), np.arange(-3, 16), np.arange(19) % 7 + 7
     total = exact(x) + bias
@@ -155,10 +151,8 @@ def test_rounding_on_a_core_with_no_instruction_for_it():
 
 @pytest.mark.parametrize("multiplier", [0.49, 0.51, 3.0])
 def test_sums_at_their_extremes_saturate(multiplier):
-    a, b = (
-        Quantized(np.int8([[127, 127], [-128, -128]]), 1, -128),
-        Quantized(np.int8([[127, -128], [127, -128]]), 1),
-    )
+    a = Quantized(np.int8([[127, 127], [-128, -128]]), 1, -128)
+    b = Quantized(np.int8([[127, -128], [127, -128]]), 1)
     result = run(lambda a: acl.gemm(a, b, np.int32([0, 5]), out_scale=1 / multiplier), a, target="rpi5")
     assert_close(
         result, requantized(exact(a) @ exact(b) + [0, 5], 1 / np.float32(1 / multiplier), 0, -128, 127)

@@ -36,10 +36,8 @@ def multiply_adds(program):
 )
 def test_every_sum_gives_the_same_byte(target, steps, zero_point, lines):
     a, b, totals = every_sum(24 if target == "host" else 5, 32)
-    multipliers, bias = (
-        (1 / np.geomspace(*steps, 32)).astype("float32"),
-        np.int32(np.geomspace(*steps, 32) * 99),
-    )
+    multipliers = (1 / np.geomspace(*steps, 32)).astype("float32")
+    bias = np.int32(np.geomspace(*steps, 32) * 99)
     bias *= zero_point == -128
     program = acl.build(
         lambda a: acl.output_stage(acl.gemm(a, b, bias), multiplier=multipliers, offset=zero_point),
@@ -64,10 +62,8 @@ def test_any_multipliers(seed, shifts, round_numbers, dtype, offset, bounds, lar
     a, b, totals = every_sum(3, 11)
     rng = np.random.default_rng(seed)
     q = rng.integers(4, 8, 11) << 28 if round_numbers else rng.integers(2**30, 2**31, 11)
-    shift, bias = (
-        rng.integers(*shifts, 11, endpoint=True),
-        rng.integers(-largest_bias, largest_bias, 11, "int32"),
-    )
+    shift = rng.integers(*shifts, 11, endpoint=True)
+    bias = rng.integers(-largest_bias, largest_bias, 11, "int32")
     options = {"multiplier": q, "shift": shift, "offset": offset, "dtype": dtype, "bounds": bounds}
     result = run(lambda a: acl.output_stage(acl.gemm(a, b, bias), **options), a)
     limits = bounds or (np.iinfo(dtype).min, np.iinfo(dtype).max)

@@ -191,10 +191,8 @@ for regular in (False, True):
 
 # Quantized layers and arithmetic give the reference's bits; curves are within a step.
 for dtype, middle in (("int8", 0), ("uint8", 128)):
-    q, other = (
-        quantized((2, 21, 16, 4), 0.031, middle - 9, dtype),
-        quantized((16, 4), 0.0173, middle + 20, dtype),
-    )
+    q = quantized((2, 21, 16, 4), 0.031, middle - 9, dtype)
+    other = quantized((16, 4), 0.0173, middle + 20, dtype)
     out, same = Spec((), dtype, 0.0713, middle + 3), q.spec.reshaped(())
     scales = RANDOM.uniform(0.001, 0.002, 8 if dtype == "int8" else 1).astype("float32")
     bias = quantized(8, scales * np.float32(q.scale), 0, "int32", 0)

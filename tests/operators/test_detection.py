@@ -56,10 +56,8 @@ def test_any_top_k(length, k, largest):
 def suppressed(boxes, scores, wanted, iou, floor=None):
     """Return ONNX Runtime's choice for boxes (B, N, 4) and scores (B, classes, N)."""
     limits = np.array([wanted]), np.float32([iou]), None if floor is None else np.float32([floor])
-    chosen, expected = (
-        runtime("NonMaxSuppression", boxes, scores, *limits),
-        np.full((*scores.shape[:2], wanted), -1, "int32"),
-    )
+    chosen = runtime("NonMaxSuppression", boxes, scores, *limits)
+    expected = np.full((*scores.shape[:2], wanted), -1, "int32")
     for row in np.ndindex(scores.shape[:2]):
         found = chosen[(chosen[:, :2] == row).all(1), 2]
         expected[row][: len(found)] = found
@@ -197,11 +195,9 @@ def test_anchors_and_their_decoding(target, wide):
     "target", ["host", *(pytest.param(x, marks=pytest.mark.wide) for x in ("rpi5", "mali-g610"))]
 )
 def test_generate_proposals(target):
-    scores, deltas, anchors = (
-        random((1, 2, 5, 6)),
-        random((1, 8, 5, 6)) / 3,
-        np.float32([[-8, -8, 23, 23], [0, -16, 15, 31]]),
-    )
+    scores = random((1, 2, 5, 6))
+    deltas = random((1, 8, 5, 6)) / 3
+    anchors = np.float32([[-8, -8, 23, 23], [0, -16, 15, 31]])
     grid = np.array(
         [anchor + 16 * np.float32([x, y, x, y]) for y in range(5) for x in range(6) for anchor in anchors]
     )

@@ -17,13 +17,11 @@ def signal(*shape):
 
 @on_every_target
 def test_fft(target, wide):
-    long, odd, prime, image, small = (
-        signal(2, 512),
-        signal(2, 105, 3),
-        signal(37),
-        random((6, 16)),
-        signal(3, 8),
-    )
+    long = signal(2, 512)
+    odd = signal(2, 105, 3)
+    prime = signal(37)
+    image = random((6, 16))
+    small = signal(3, 8)
     cases = [
         case(acl.fft, pairs(long), gives=pairs(np.fft.fft(long)), within=2e-5),
         case(acl.fft, pairs(odd), axis=1, inverse=True, gives=pairs(np.fft.ifft(odd, axis=1))),

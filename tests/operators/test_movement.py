@@ -95,11 +95,9 @@ def test_scales_follow_their_channels():
 @on_every_target
 def test_gather(target, wide):
     x, byte, rng = random((5, 7, 19)), quantized((6, 21)), np.random.default_rng(0)
-    some, each, pairs = (
-        rng.integers(-7, 7, (2, 9)),
-        rng.integers(-7, 7, (4, 3, 19)),
-        rng.integers(-5, 5, (5, 3, 2)),
-    )
+    some = rng.integers(-7, 7, (2, 9))
+    each = rng.integers(-7, 7, (4, 3, 19))
+    pairs = rng.integers(-5, 5, (5, 3, 2))
     wild = np.array([6, -7, 2**32, -(2**63), 2**31 - 1, 1, -6])
     cases = [
         case(acl.gather, x, some, axis=1, gives=np.take(x, some, 1)),
@@ -164,11 +162,9 @@ def test_scatter(target, wide):
 
 
 def test_threads_keep_the_order_of_updates():
-    x, rows, updates = (
-        random((300, 200)),
-        np.random.default_rng(2).integers(0, 300, (900, 1)),
-        random((900, 200)),
-    )
+    x = random((300, 200))
+    rows = np.random.default_rng(2).integers(0, 300, (900, 1))
+    updates = random((900, 200))
     expected = reference("ScatterND", x, rows, updates)
     check(
         [case(lambda *operands: acl.negative(acl.scatter(*operands)), x, rows, updates, gives=-expected)],

@@ -23,10 +23,8 @@ SERIAL = acl.Spec((4, 6, 40)), acl.Spec((160, 40)), np.int32([[1], [5], [1], [0]
     ids=["threads", "oclgrind"],
 )
 def test_serial_kernels_have_no_races(settings):
-    alone, shared = (
-        acl.build(serial_kernels, *SERIAL, threads=1),
-        acl.build(serial_kernels, *SERIAL, **settings),
-    )
+    alone = acl.build(serial_kernels, *SERIAL, threads=1)
+    shared = acl.build(serial_kernels, *SERIAL, **settings)
     inputs = [x / 4 for x in alone.random_inputs()]
     for ours, theirs in zip(alone(*inputs), shared(*inputs), strict=True):
         np.testing.assert_allclose(ours, theirs, atol=1e-5)

@@ -12,7 +12,7 @@ from acl_tvm.importers import operations, values
 from acl_tvm.importers.nodes import Node, refuse
 from acl_tvm.importers.onnx.table import TABLE, converts
 from acl_tvm.importers.values import Value, arranged, channels_last, number, numbers, real, reshape
-from acl_tvm.spec import FLOATS
+from acl_tvm.spec import FLOATS, ceil_div
 
 SCATTERS = {"none": "update", "add": "add", "mean": "add", "mul": "multiply", "min": "min", "max": "max"}
 
@@ -81,7 +81,7 @@ def sliced(x: Any, starts: Any, ends: Any, axes: Any = None, steps: Any = None) 
 @converts("Split")
 def parts(x: Any, split: Any = None, *, axis: int = 0, num_outputs: int = 0, node: Node) -> Any:
     count, extent = num_outputs or len(node.outputs), x.shape[axis]
-    even = np.diff(np.minimum(np.arange(count + 1) * -(-extent // count), extent))
+    even = np.diff(np.minimum(np.arange(count + 1) * ceil_div(extent, count), extent))
     return operations.split(x, numbers("split", split) or even.tolist(), axis)
 
 

@@ -12,12 +12,10 @@ from bench.operators.pairs import Pair, alike, image_of, imaged, indices, numpy,
 
 def elementwise(n: int) -> Iterator[Pair]:
     a, b, c = draw(n, n), draw(n, n, seed=1), draw(n)
-    positive, bytes_, others, mask = (
-        abs(a) + 0.5,
-        draw(n, n, dtype="uint8"),
-        draw(n, n, dtype="uint8", seed=1),
-        a > b,
-    )
+    positive = abs(a) + 0.5
+    bytes_ = draw(n, n, dtype="uint8")
+    others = draw(n, n, dtype="uint8", seed=1)
+    mask = a > b
     for op in "add subtract multiply divide minimum maximum".split():
         yield alike(op, getattr(np, op), a, b)
     for op in "equal not_equal less less_equal greater greater_equal".split():
