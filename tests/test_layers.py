@@ -13,9 +13,9 @@ PACKAGE = Path(acl_tvm.__file__).parent
 # Each part of the package may import only from the lines above its own. An eager operator builds and runs
 # itself, so imports run against the flow of data: operators, graph, schedule, lowered program, runner.
 LAYERS = """
-    errors forking scratch arena progress
+    errors forking scratch progress
     spec cache plots
-    targets toolchain draws
+    targets toolchain draws arena
     lowered glibc
     graph tables report
     schedules requirements

@@ -84,13 +84,15 @@ def sshd(folder, login='eval "$command"'):
 
 
 _RPC_SERVERS = """
-import os, sys
-from tvm.rpc import server, tracker
+import os, sys, time
+from tvm.rpc import connect_tracker, server, tracker
 hub = tracker.PopenTrackerServerState("127.0.0.1", int(sys.argv[1]), 65535, silent=True)
 alone = server.PopenRPCServerState("127.0.0.1", hub.port + 1, 65535, silent=True)
 lent = server.PopenRPCServerState(
     "127.0.0.1", alone.port + 1, 65535, tracker_addr=("127.0.0.1", hub.port), key="pi", silent=True
 )
+while "pi" not in connect_tracker("127.0.0.1", hub.port).summary()["queue_info"]:
+    time.sleep(0.02)
 print(alone.port, hub.port, flush=True)
 os.read(0, 1)
 os._exit(0)
