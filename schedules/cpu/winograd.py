@@ -84,7 +84,8 @@ class Layout:
         # The weights are several times the size of the originals. More threads barely speed up their stream.
         streamed = weights * self.groups * passes
         bandwidth = cpu.memory_bytes * min(plan.threads, 1.5)
-        price = FROM_MEMORY * (1.5 if self.across.stride > 1 else 1)  # at stride 2, a larger tile saves little
+        # At stride 2 a larger tile saves little, and so its weights had better stay in the cache.
+        price = FROM_MEMORY * (1.5 if self.across.stride > 1 and weights > cpu.l2_bytes * 0.4 else 1)
         return max(work + streamed * price / plan.threads, streamed / bandwidth * (weights > cpu.l2_bytes))
 
 
