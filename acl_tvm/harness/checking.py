@@ -149,7 +149,10 @@ def judge(
         problem = next(filter(None, problems), None)
     except Error as error:
         problem = str(error)
-    shown = [report for report in reports if report.reason == UNDER_TEST] or reports
+    shown = [report for report in reports if report.reason == UNDER_TEST]
+    if not shown:  # leave out the kernels that a schedule adds
+        results = [job.root.spec for job in case.jobs(target, program.lowered.threads)]
+        shown = [report for report in reports if report.result in results]
     main = max(reversed(shown), key=lambda report: len(report.others), default=None)  # not a packing step
     return Outcome(main.schedule if main else "none", str(case), seed, problem)
 

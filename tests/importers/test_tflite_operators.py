@@ -281,6 +281,18 @@ def test_every_pair_of_bytes_sums_alike(tmp_path_factory, scales, zeros, kind):
     assert_agrees(path, *pairs, compiled=True)
 
 
+def test_uint8_scales_are_multiplied_in_double(tmp_path):
+    """With these, a product in float32 puts a few sums on the other side of a step."""
+    random, scales = np.random.default_rng(0), (0.013279822655022144, 0.002938524354249239)
+    x = Quantized(np.arange(256, dtype="uint8").reshape(1, 16, 16, 1), scales[0])
+    w = Quantized(random.integers(0, 256, (256, 1, 1, 1)).astype("uint8"), scales[1])
+    bias = Quantized(random.integers(0, 9000, 256).astype("int32"), scales[0] * scales[1])
+    result, options = Spec((), "uint8", 0.016747986897826195), {"strideH": 1, "strideW": 1}
+    assert_agrees(
+        write(tmp_path / "one.tflite", "CONV_2D", [Given(x), w, bias], result, "Conv2D", options), x.values
+    )
+
+
 def test_every_operator_has_a_case():
     tested = {each.values[0] for each in CASES}
     assert set(TABLE) - tested == set(APART)

@@ -39,8 +39,7 @@ def scaled(sums: "Tensor", q: Array, shift: Array, spec: Spec, steps: Steps) -> 
 
 
 def requantize(sums: "Tensor", x_scale: Array, w_scale: Array, spec: Spec, steps: Steps) -> "Tensor":
-    product = x_scale * w_scale if spec.dtype == "uint8" else x_scale.astype("float64") * w_scale
-    return scaled(sums, *fixed_point(product.astype("float64") / spec.scale), spec, steps)
+    return scaled(sums, *fixed_point(x_scale.astype("float64") * w_scale / spec.scale), spec, steps)
 
 
 def requantize_once(sums: "Tensor", x_scale: Array, w_scale: Array, spec: Spec, steps: Steps) -> "Tensor":
