@@ -71,12 +71,8 @@ def clamp_to(x: Expr, low: int, high: int) -> Expr:
 
 def saturate(x: Expr, dtype: str) -> Expr:
     """Convert an integer to another integer type, clamping it to that type's range."""
-    source, limits = np.iinfo(dtype_of(x)), np.iinfo(dtype)
-    if limits.min > source.min:
-        x = tirx.max(x, const(limits.min, dtype_of(x)))
-    if limits.max < source.max:
-        x = tirx.min(x, const(limits.max, dtype_of(x)))
-    return x.astype(dtype)
+    limits = np.iinfo(dtype)
+    return clamp_to(x, limits.min, limits.max).astype(dtype)
 
 
 @primitive

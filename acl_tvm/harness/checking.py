@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple, TypeAlias
 
-from acl_tvm import schedules, targets
+from acl_tvm import lowering, schedules, targets
 from acl_tvm.building import TargetLike
 from acl_tvm.errors import Error, one_of
 from acl_tvm.harness.cases import UNDER_TEST, Case, arrays_of, taken
@@ -142,7 +142,8 @@ def judge(
     used = {Request.parse(report.schedule).name for report in reports}
     slack = max([slack, *(each.tolerance for each in schedules_of(target) if each.name in used)])
     inputs = program.random_inputs(seed) if case.inputs is None else case.inputs
-    expected = expect(case.prepare(target)[0], inputs, case.fast_math)
+    graph, settings = case.prepare(target)
+    expected = expect(graph, inputs, case.fast_math)
     try:
         outputs = arrays_of(program.on(device, guard=True)(*inputs))
         problems = (wanted.mismatch(output, slack) for wanted, output in zip(expected, outputs, strict=True))
@@ -151,7 +152,7 @@ def judge(
         problem = str(error)
     shown = [report for report in reports if report.reason == UNDER_TEST]
     if not shown:  # leave out the kernels that a schedule adds
-        results = [job.root.spec for job in case.jobs(target, program.lowered.threads)]
+        results = [job.root.spec for job in lowering.jobs(graph, settings)]
         shown = [report for report in reports if report.result in results]
     main = max(reversed(shown), key=lambda report: len(report.others), default=None)  # not a packing step
     return Outcome(main.schedule if main else "none", str(case), seed, problem)

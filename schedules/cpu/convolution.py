@@ -11,7 +11,7 @@ from acl_tvm.schedules.cpu.core import Block, Core, Rows, Task
 from acl_tvm.schedules.cpu.gemm import Gemm
 from acl_tvm.schedules.cpu.nest import CpuNest
 from acl_tvm.schedules.cpu.plan import Plan, Problem, Staging
-from acl_tvm.schedules.cpu.staging import Band, is_pointwise, needs_staging, padding, runs_of
+from acl_tvm.schedules.cpu.staging import Band, is_pointwise, needs_staging, padding, runs_of, source_of
 from acl_tvm.schedules.registry import Job, Knobs, register
 
 
@@ -75,8 +75,7 @@ class ConvolutionGemm(Gemm):
         return (PointwiseCore if is_pointwise(job.pattern) else self.windowed)(job, plan, nest)
 
     def lhs_of(self, job: Job) -> Tensor:
-        pattern = job.pattern
-        return view(pattern.image, pattern.lhs.shape) if is_pointwise(pattern) else pattern.image
+        return source_of(job.pattern)
 
     def blocks(self, knobs: Knobs) -> Mapping[str, Sequence[int]]:
         sizes = super().blocks(knobs)

@@ -16,7 +16,7 @@ from tvm import te, tirx
 from acl_tvm.graph.primitives import Expr, const
 from acl_tvm.graph.tensor import Tensor, compute, inside, ravel, unravel
 from acl_tvm.schedules.cpu.depthwise_plan import MAX_VARIANTS, Shape
-from acl_tvm.schedules.cpu.nest import CpuNest, threads_for
+from acl_tvm.schedules.cpu.nest import LINE_BYTES, CpuNest, threads_for
 from acl_tvm.schedules.cpu.ramps import Result, finish, ramp_of
 from acl_tvm.schedules.cpu.units import converted
 from acl_tvm.schedules.evaluation import Evaluation, Lanes
@@ -203,7 +203,9 @@ class Kernel(Shape):
         job, image = self.job, self.job.pattern.image
         distant = image.spec.nbytes + job.root.spec.nbytes > BEYOND_CACHES * job.target.cpu.l2_bytes
         if distant and tensor.stored and tensor.shape[-1:] == job.anchor.shape[3:] and tensor.ndim == 4:
-            for at in range(0, pixels * self.vectors * self.unit.lanes, 64 // np.dtype(tensor.dtype).itemsize):
+            for at in range(
+                0, pixels * self.vectors * self.unit.lanes, LINE_BYTES // np.dtype(tensor.dtype).itemsize
+            ):
                 self.nest.prefetch(tensor, ravel((*pixel, channel * pixels + at), tensor.shape))
 
     def _holds_slopes(self) -> bool:

@@ -9,12 +9,12 @@ from typing import NamedTuple, TypeAlias
 from tvm import tirx
 
 from acl_tvm.graph.primitives import Expr, lanes_of
-from acl_tvm.graph.tensor import Tensor, compute, unravel, view
+from acl_tvm.graph.tensor import Tensor, compute, unravel
 from acl_tvm.schedules.cpu.nest import THREAD_CYCLES, CpuNest, threads_for
 from acl_tvm.schedules.cpu.operands import along_k
 from acl_tvm.schedules.cpu.plan import FROM_L2, FROM_MEMORY
-from acl_tvm.schedules.cpu.staging import Band, is_pointwise, needs_staging, runs_of
-from acl_tvm.schedules.cpu.units import Unit, converted, units_for
+from acl_tvm.schedules.cpu.staging import Band, is_pointwise, needs_staging, runs_of, source_of
+from acl_tvm.schedules.cpu.units import Unit, converted, plain_units
 from acl_tvm.schedules.evaluation import Lanes
 from acl_tvm.schedules.offsets import offsets
 from acl_tvm.schedules.probe import stride
@@ -126,8 +126,7 @@ class DotConvolution(Dot):
     family = "convolution"
 
     def source(self, job: Job) -> Tensor:
-        image = job.pattern.image
-        return view(image, job.pattern.lhs.shape) if is_pointwise(job.pattern) else image
+        return source_of(job.pattern)
 
     def lines(self, job: Job) -> tuple[int, int]:
         lines = job.pattern.image.shape[0] * job.pattern.down.outputs
@@ -166,9 +165,7 @@ class DotConvolution(Dot):
 
 
 def _unit(job: Job) -> Unit:
-    offers = units_for(job.target.cpu, job.pattern.lhs.dtype, job.pattern.rhs.dtype, fast_math=False).values()
-    units = [unit for unit in offers if isinstance(unit, Unit) and unit.rows == 1 and "sve" not in unit.needs]
-    return units[-1]
+    return plain_units(job.target.cpu, job.pattern.lhs.dtype, job.pattern.rhs.dtype)[-1]
 
 
 def _transposed(rhs: Tensor) -> Tensor:

@@ -21,6 +21,11 @@ def is_pointwise(convolution: Convolution) -> bool:
     return plain and convolution.lhs.shape[0] == 1
 
 
+def source_of(convolution: Convolution) -> Tensor:
+    """Return the tensor that the lhs is read from: the image, as a matrix if it is one."""
+    return view(convolution.image, convolution.lhs.shape) if is_pointwise(convolution) else convolution.image
+
+
 def as_lines(image: Tensor) -> Tensor:
     """Return an NHWC image as (N, H, W * C)."""
     return view(image, (*image.shape[:2], image.shape[2] * image.shape[3]))
@@ -43,6 +48,7 @@ class Band:
 
     def __init__(self, job: Job, nest: CpuNest, image: Tensor, height: int, staged: bool) -> None:
         self.job, self.nest, self.image, self.lines = job, nest, image, as_lines(image)
+        self.height = height
         self.down: Sweep = job.pattern.down
         self.across: Sweep = job.pattern.across
         self.channels = image.shape[3] // job.pattern.lhs.shape[0]

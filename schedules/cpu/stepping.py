@@ -10,7 +10,7 @@ from acl_tvm.schedules.cpu import operands
 from acl_tvm.schedules.cpu.nest import CpuNest
 from acl_tvm.schedules.cpu.packing import panels
 from acl_tvm.schedules.cpu.tile import Tile
-from acl_tvm.schedules.cpu.units import Unit, converted, units_for
+from acl_tvm.schedules.cpu.units import Unit, converted, plain_units
 from acl_tvm.schedules.evaluation import Lanes
 from acl_tvm.schedules.offsets import offsets
 from acl_tvm.schedules.statements import as_index
@@ -61,6 +61,5 @@ class StepProduct:
 
 def _unit(nest: CpuNest, product: Product) -> Unit:
     """Only widening takes the zero point out of the rhs, which would otherwise cost a sum of each row."""
-    offers = units_for(nest.cpu, product.lhs.dtype, product.rhs.dtype, fast_math=False).values()
-    units = [unit for unit in offers if isinstance(unit, Unit) and unit.rows == 1 and "sve" not in unit.needs]
+    units = plain_units(nest.cpu, product.lhs.dtype, product.rhs.dtype)
     return units[0 if product.rhs.spec.zero_point else -1]

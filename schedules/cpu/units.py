@@ -179,3 +179,9 @@ def units_for(cpu: Cpu, lhs: str, rhs: str, fast_math: bool) -> dict[str, Unit |
             missing += [] if fast_math else ["fast_math=True"]
         offers[unit.name] = f"it needs {' and '.join(missing)}" if missing else unit
     return offers
+
+
+def plain_units(cpu: Cpu, lhs: str, rhs: str) -> list[Unit]:
+    """Return the units that hold one row in a register and need no SVE, from the baseline to the best."""
+    offers = units_for(cpu, lhs, rhs, fast_math=False).values()
+    return [unit for unit in offers if isinstance(unit, Unit) and unit.rows == 1 and "sve" not in unit.needs]

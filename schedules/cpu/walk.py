@@ -56,7 +56,7 @@ def element_cycles(
     if cpu.arch == "x86_64" and found.work > 150 and found.narrowest == 2 and not found.scattered(axis):
         room = 8  # it waits longer on such a chain of steps than on the spills
     crowded = registers > room or (
-        any(steps[axis] is None for steps in found.loads) and width > max(native, 16 // found.narrowest)
+        any(steps[axis] is None for steps in found.loads) and width > register_lanes(job, found)
     )
     crowded |= (
         found.masks and found.work < 150 and found.narrowest >= 4 and registers > 1

@@ -37,7 +37,7 @@ class WovenCore(DirectCore):
         assert self.band.staged is not None
         whole = nest.lanes(count * down.size, count * down.size)
         order = [line * count + lane for lane in range(count) for line in range(down.size)]
-        for row in nest.loop(self.plan.block_rows if down.outputs > 1 else 1, name="line"):
+        for row in nest.loop(self.band.height, name="line"):
             for vector in nest.loop(self.vectors):
                 at = vector * count + self.lanes.index
                 lines = [
